@@ -1,0 +1,126 @@
+"""One optimiser update, the same however its rows are spread over devices and microbatches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from rlhfjax.algorithms.state import Metrics, TrainState
+from rlhfjax.errors import require, require_positive
+from rlhfjax.models.policy import Params
+
+State = TypeVar("State", bound=TrainState)
+Rows = Any
+"""A pytree whose arrays all have one entry a row."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateConfig:
+    microbatch_size: int | None = None
+    """Rows in memory at once, over all devices. Changes memory and speed, not the result."""
+    max_grad_norm: float | None = None
+    """Scale the gradient down to this norm."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "microbatch_size", "max_grad_norm")
+
+
+class Objective(NamedTuple):
+    loss: jax.Array
+    count: jax.Array
+    """The tokens or rows that `loss` is the mean of."""
+    metrics: Metrics
+
+
+def device_count(axis_name: str | None) -> int:
+    return 1 if axis_name is None else jax.lax.axis_size(axis_name)
+
+
+def row_count(rows: Rows) -> int:
+    return len(jax.tree.leaves(rows)[0])
+
+
+def check_split(devices: int, **sizes: int | None) -> None:
+    """Checks that each of the nested sizes, largest first, is a whole number of the next and of rows a device."""
+    given = [(f"--{name}-size {size}", size) for name, size in sizes.items() if size is not None]
+    for (outer, whole), (inner, part) in zip(given, given[1:], strict=False):  # noqa: RUF007
+        require(whole % part == 0, f"{inner} does not divide {outer}. Choose a size that does.")
+    for name, size in given:
+        require(size % devices == 0, f"{name} cannot be shared among {devices} devices. Use a multiple of {devices}.")
+
+
+def _microbatches(rows: Rows, config: UpdateConfig, axis_name: str | None) -> Rows:
+    """`rows` with a leading axis of microbatches."""
+    devices = device_count(axis_name)
+    total = row_count(rows) * devices
+    check_split(devices, batch=total, microbatch=config.microbatch_size)
+    count = total // (config.microbatch_size or total)
+    return jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), rows)
+
+
+def _joined(microbatches: Rows) -> Rows:
+    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), microbatches)
+
+
+def map_microbatches(function: Callable[[Rows], Rows], rows: Rows, config: UpdateConfig, axis_name: str | None) -> Rows:
+    """`function(rows)`, a microbatch at a time."""
+    microbatches = _microbatches(rows, config, axis_name)
+    return function(rows) if row_count(microbatches) == 1 else _joined(jax.lax.map(function, microbatches))
+
+
+def loss_gradient(
+    forward: Callable[[Params, Rows], Rows],
+    objective: Callable[[Rows, Rows, str | None], Objective],
+    params: Params,
+    rows: Rows,
+    config: UpdateConfig,
+    axis_name: str | None,
+) -> tuple[Params, Objective]:
+    """The gradient of `objective(forward(params, rows), rows)` over the global batch, and that objective.
+
+    Sums run over microbatches and devices and are divided once, so that short rows weigh the same in any split.
+    """
+
+    def summed_loss(params: Params, rows: Rows) -> tuple[jax.Array, Rows]:
+        outputs = forward(params, rows)
+        loss, count, _ = objective(outputs, rows, None)
+        return loss * count, outputs
+
+    def accumulate(total: Params, rows: Rows) -> tuple[Params, Rows]:
+        grads, outputs = jax.grad(summed_loss, has_aux=True)(params, rows)
+        return optax.tree.add(total, grads), outputs
+
+    microbatches = _microbatches(rows, config, axis_name)
+    if row_count(microbatches) == 1:  # no second copy of the gradient to sum into
+        grads, outputs = jax.grad(summed_loss, has_aux=True)(params, rows)
+    else:
+        grads, outputs = jax.lax.scan(accumulate, optax.tree.zeros_like(params), microbatches)
+        outputs = _joined(outputs)
+    if axis_name is not None:
+        grads = jax.lax.psum(grads, axis_name)
+    result = objective(outputs, rows, axis_name)
+    return optax.tree.scale(1 / jnp.maximum(result.count, 1), grads), result
+
+
+def apply_gradient(
+    state: State,
+    grads: Params,
+    objective: Objective,
+    optimizer: optax.GradientTransformation,
+    config: UpdateConfig,
+    wanted: jax.Array | bool = True,
+) -> tuple[State, Metrics]:
+    """Updates the weights. An update that is unwanted, empty or not finite changes nothing, and is counted."""
+    norm = optax.tree.norm(grads)
+    if config.max_grad_norm is not None:
+        grads = optax.tree.scale(jnp.minimum(1, config.max_grad_norm / norm), grads)
+    changes, opt_state = optimizer.update(grads, state.opt_state, state.params)
+    updated = (optax.apply_updates(state.params, changes), opt_state)
+
+    applied = wanted & (objective.count > 0) & jnp.isfinite(objective.loss) & jnp.isfinite(norm)
+    params, opt_state = optax.tree.where(applied, updated, (state.params, state.opt_state))
+    state = state.replace(params=params, opt_state=opt_state, updates=state.updates + applied)
+    return state, {"loss": objective.loss, "grad_norm": norm, "skipped": (~applied).astype(int), **objective.metrics}

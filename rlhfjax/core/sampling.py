@@ -1,0 +1,172 @@
+"""One definition of the policy's distribution, shared by sampling and scoring."""
+
+from functools import partial
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.experimental import checkify
+from jax.typing import ArrayLike
+
+from rlhfjax.core._inputs import as_float, as_mask, assert_scalars
+
+
+def policy_logits(
+    logits: ArrayLike, temperature: ArrayLike, allowed: ArrayLike | None = None, mask: ArrayLike | None = None
+) -> jax.Array:
+    """Tempered logits whose largest is 0, with -inf at tokens out of play. Masked positions become uniform."""
+    assert_scalars(temperature=temperature)
+    checkify.debug_check(jnp.asarray(temperature) >= 0, "temperature must not be negative")
+    logits = as_float(logits)
+    in_play = as_mask(allowed, logits.shape, "allowed")
+    real = as_mask(mask, logits.shape[:-1])[..., None]
+    logits = jnp.where(real, jnp.where(in_play, logits, -jnp.inf), 0)
+    largest = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    checkify.debug_check(jnp.all(jnp.isfinite(largest)), "logits must not be NaN, and must leave a token in play")
+
+    # Shift before dividing: GPT-2's logits lie near -100, and a low temperature would magnify their rounding.
+    greedy = jnp.asarray(temperature) == 0
+    out_of_play = jnp.where(greedy, ~_is_token(logits, logits.argmax(-1)), logits == -jnp.inf)
+    tempered = jnp.where(out_of_play, 0, logits - largest) / jnp.where(greedy, 1, temperature)
+    return jnp.where(out_of_play, -jnp.inf, tempered)
+
+
+def log_partition(logits: jax.Array) -> jax.Array:
+    """logsumexp of `policy_logits`, which need no further shift."""
+    return jnp.log(jnp.exp(logits).sum(-1))
+
+
+def _is_token(logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    return jnp.arange(logits.shape[-1]) == tokens[..., None]
+
+
+def _logprob(logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    # A select rather than a gather: its gradient fuses with the softmax's, where a gather's is a scatter.
+    return jnp.where(_is_token(logits, tokens), logits, 0).sum(-1) - log_partition(logits)
+
+
+@jax.jit
+def token_logprobs(
+    logits: ArrayLike,
+    tokens: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    allowed: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+) -> jax.Array:
+    """The log-probability of each token under the logits of its own slot.
+
+        log softmax(logits / temperature over the allowed tokens)[token]
+
+    Args:
+        logits: `[..., V]`.
+        tokens: `[...]` integers.
+        temperature: what the tokens were sampled at; 0 is greedy.
+        allowed: `[..., V]`, the tokens in play. Any other has log-probability -inf.
+        mask: `[...]`, true at real tokens.
+
+    Returns:
+        `[...]`, with 0 under the mask and NaN for an id outside the vocabulary.
+
+    >>> round(float(token_logprobs(jnp.log(jnp.array([0.25, 0.75])), jnp.array(0))), 3)
+    -1.386
+    """
+    logits, tokens = jnp.asarray(logits), jnp.asarray(tokens)
+    chex.assert_type(tokens, int)
+    chex.assert_shape(tokens, logits.shape[:-1])
+    mask = as_mask(mask, tokens.shape)
+    tokens = jnp.where(mask, tokens, 0).astype(int)
+    known = (tokens >= 0) & (tokens < logits.shape[-1])
+    checkify.debug_check(jnp.all(known), "token ids must lie in the vocabulary")
+    logprobs = _logprob(policy_logits(logits, temperature, allowed, mask), tokens)
+    return jnp.where(mask, jnp.where(known, logprobs, jnp.nan), 0)
+
+
+@partial(jax.jit, static_argnames="top_k")
+def allowed_tokens(
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: int = 0,
+    top_p: ArrayLike = 1.0,
+    allowed: ArrayLike | None = None,
+) -> jax.Array:
+    """The tokens that `sample_tokens` draws from. Pass them to `token_logprobs` to score what was sampled.
+
+        keep v  if  v is allowed,  fewer than top_k tokens are likelier,  and their probability is below top_p
+
+    The steps apply in that order, each to the renormalised result of the last. Tied tokens stay or go together.
+
+    Args:
+        logits: `[..., V]`.
+        temperature: applied first; 0 keeps the likeliest token alone.
+        top_k: 0 keeps all.
+        top_p: 1 keeps all.
+        allowed: `[..., V]`, the tokens in play beforehand.
+
+    Returns:
+        `[..., V]` booleans.
+
+    >>> allowed_tokens(jnp.log(jnp.array([0.5, 0.2, 0.3])), top_p=0.7).tolist()
+    [True, False, True]
+    """
+    chex.assert_scalar_non_negative(top_k)
+    assert_scalars(top_p=top_p)
+    logits = jax.lax.stop_gradient(policy_logits(logits, temperature, allowed))
+    leading = jax.lax.top_k(logits, top_k)[0] if 0 < top_k < logits.shape[-1] else None
+
+    def nucleus_floor() -> jax.Array:
+        descending = jnp.sort(logits, descending=True) if leading is None else leading
+        if leading is not None:
+            total = jnp.where(logits >= leading[..., -1:], jnp.exp(logits), 0).sum(-1, keepdims=True)
+        else:
+            total = jnp.exp(logits).sum(-1, keepdims=True)
+        probs = jnp.exp(descending) / total
+        return jnp.where(jnp.cumsum(probs, -1) - probs < top_p, descending, 0).min(-1, keepdims=True)
+
+    def top_k_floor() -> jax.Array:
+        return jnp.full_like(logits[..., :1], -jnp.inf) if leading is None else leading[..., -1:]
+
+    floor = jax.lax.cond(jnp.asarray(top_p) < 1, nucleus_floor, top_k_floor)  # a cond, as the sort is slow
+    return (logits >= floor) & (logits > -jnp.inf)
+
+
+@partial(jax.jit, static_argnames="top_k")
+def sample_tokens(
+    key: jax.Array,
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: int = 0,
+    top_p: ArrayLike = 1.0,
+    allowed: ArrayLike | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Draws tokens, and reports their log-probability under the distribution that they were drawn from.
+
+        token ~ softmax(logits / temperature over allowed_tokens(...))
+
+    Args:
+        key: one key, or one a row (a leading part of `[...]`). With its own key a row does not depend on its batch.
+        logits: `[..., V]`.
+        temperature: 0 is greedy.
+        top_k: see `allowed_tokens`.
+        top_p: see `allowed_tokens`.
+        allowed: `[..., V]`, the tokens in play.
+
+    Returns:
+        Tokens `[...]` and their log-probabilities `[...]`.
+
+    >>> token, logprob = sample_tokens(jax.random.key(0), jnp.array([1.0, 3.0, 2.0]), top_k=1)
+    >>> int(token), float(logprob)
+    (1, 0.0)
+    """
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.wrap_key_data(key)
+    allowed = allowed_tokens(logits, temperature=temperature, top_k=top_k, top_p=top_p, allowed=allowed)
+    logits = policy_logits(logits, temperature, allowed)
+    chex.assert_shape(key, logits.shape[:-1][: key.ndim], custom_message="one key, or one a row")
+    draw = jax.random.categorical
+    for _ in range(key.ndim):
+        draw = jax.vmap(draw)
+    tokens = draw(key, logits)
+    return tokens, _logprob(logits, tokens)

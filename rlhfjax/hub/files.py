@@ -1,0 +1,91 @@
+"""Finding a checkpoint by hub name, folder or run folder, and reading its files."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from rlhfjax.errors import UserError, require
+
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    WEIGHTS_INDEX,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "chat_template.jinja",
+]
+
+
+@contextmanager
+def reading(what: object) -> Iterator[None]:
+    """Turns the failure to read a file into one message."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+        raise UserError(f"Cannot read {what}: {first_line(error)}") from error
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+class Checkpoint:
+    """A model's files. Weights download only when they are first asked for."""
+
+    def __init__(self, name: str | Path) -> None:
+        self.name = str(name)
+        path = Path(name).expanduser()
+        self._local = path.exists() or path.is_absolute() or self.name.startswith(".")
+        if not self._local:
+            path = self._download(SMALL_FILES)
+        elif (path / "metrics.jsonl").exists():
+            path /= "model"
+            require(path.exists(), f"The run in {name} has exported no model yet. Run its command again to finish it.")
+        require((path / "config.json").is_file(), f"{name} is not a model's folder: it holds no config.json.")
+        self.folder = path
+
+    def _download(self, files: list[str]) -> Path:
+        try:
+            return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=files))
+        except Exception as error:  # the client's errors and those of its transport share no base class
+            raise UserError(
+                f"{self.name} is not a folder, and the hub did not serve a model of that name: {first_line(error)}"
+            ) from error
+
+    def json(self, file: str) -> dict[str, Any]:
+        """The file's object, or an empty one if there is no such file."""
+        path = self.folder / file
+        with reading(path):
+            return dict(json.loads(path.read_text("utf-8"))) if path.exists() else {}
+
+    def tensor_files(self) -> dict[str, Path]:
+        """Which file holds each tensor."""
+        shards = [] if (self.folder / WEIGHTS).exists() else self.json(WEIGHTS_INDEX).get("weight_map", {}).values()
+        files = sorted(set(shards)) or [WEIGHTS]
+        folder = self.folder if self._local else self._download(files)
+        found = {}
+        for file in files:
+            require((folder / file).exists(), f"{self.name} has no {file}. Weights are read from safetensors only.")
+            with reading(folder / file), safe_open(folder / file, "np") as tensors:
+                found |= dict.fromkeys(tensors.keys(), folder / file)
+        return found
+
+
+def read_tensor(file: Path, name: str) -> np.ndarray:
+    # Opened anew each time, or the pages of the whole file would stay in memory beside the weights.
+    with reading(file), safe_open(file, "np") as tensors:
+        return np.asarray(tensors.get_tensor(name), np.float32)
