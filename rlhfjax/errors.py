@@ -31,3 +31,8 @@ def require_not_negative(config: object, *names: str) -> None:
 def flag(field: str) -> str:
     """The command-line spelling of a config field."""
     return "--" + field.replace("_", "-")
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

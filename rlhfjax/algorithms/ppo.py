@@ -12,17 +12,17 @@ import optax
 from flax import struct
 
 from rlhfjax import core
-from rlhfjax.algorithms.ppo_config import PPOConfig
 from rlhfjax.algorithms.moments import Moments
+from rlhfjax.algorithms.ppo_config import PPOConfig
 from rlhfjax.algorithms.state import Frozen, Metrics, TrainState, initial_fields
 from rlhfjax.algorithms.update import (
     Objective,
     apply_gradient,
     check_split,
     device_count,
-    loss_gradient,
     map_microbatches,
     row_count,
+    summed_gradient,
 )
 from rlhfjax.core.masks import global_sum
 from rlhfjax.models import Policy, Prompts, Responses, generate
@@ -274,7 +274,7 @@ class _Steps:
         def update(carry: tuple[PPOState, jax.Array, jax.Array, Metrics]) -> tuple[Any, ...]:
             state, done, _, history = carry
             rows = jax.tree.map(lambda x: x[minibatches[done]], experience)
-            grads, objective = loss_gradient(self._forward, self._objective, state.params, rows, c, self.axis_name)
+            grads, objective = summed_gradient(self._forward, self._objective, state.params, rows, c, self.axis_name)
             stop = objective.metrics["approx_kl"] > (c.early_stop_kl or jnp.inf)
             spike = objective.metrics["ratio"] > (c.ratio_threshold or jnp.inf)
             state, metrics = apply_gradient(state, grads, objective, self.optimizer, c, wanted=~stop & ~spike)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -46,7 +47,7 @@ def row_count(rows: Rows) -> int:
 def check_split(devices: int, **sizes: int | None) -> None:
     """Checks that each of the nested sizes, largest first, is a whole number of the next and of rows a device."""
     given = [(f"--{name}-size {size}", size) for name, size in sizes.items() if size is not None]
-    for (outer, whole), (inner, part) in zip(given, given[1:], strict=False):  # noqa: RUF007
+    for (outer, whole), (inner, part) in pairwise(given):
         require(whole % part == 0, f"{inner} does not divide {outer}. Choose a size that does.")
     for name, size in given:
         require(size % devices == 0, f"{name} cannot be shared among {devices} devices. Use a multiple of {devices}.")
@@ -71,7 +72,7 @@ def map_microbatches(function: Callable[[Rows], Rows], rows: Rows, config: Updat
     return function(rows) if row_count(microbatches) == 1 else _joined(jax.lax.map(function, microbatches))
 
 
-def loss_gradient(
+def summed_gradient(
     forward: Callable[[Params, Rows], Rows],
     objective: Callable[[Rows, Rows, str | None], Objective],
     params: Params,
@@ -79,9 +80,9 @@ def loss_gradient(
     config: UpdateConfig,
     axis_name: str | None,
 ) -> tuple[Params, Objective]:
-    """The gradient of `objective(forward(params, rows), rows)` over the global batch, and that objective.
+    """The gradient of loss * count over the global batch, and that `objective(forward(params, rows), rows)`.
 
-    Sums run over microbatches and devices and are divided once, so that short rows weigh the same in any split.
+    This sums over microbatches and devices, and `apply_gradient` divides once: short rows weigh the same in any split.
     """
 
     def summed_loss(params: Params, rows: Rows) -> tuple[jax.Array, Rows]:
@@ -101,26 +102,30 @@ def loss_gradient(
         outputs = _joined(outputs)
     if axis_name is not None:
         grads = jax.lax.psum(grads, axis_name)
-    result = objective(outputs, rows, axis_name)
-    return optax.tree.scale(1 / jnp.maximum(result.count, 1), grads), result
+    return grads, objective(outputs, rows, axis_name)
 
 
 def apply_gradient(
     state: State,
-    grads: Params,
+    summed_grads: Params,
     objective: Objective,
     optimizer: optax.GradientTransformation,
     config: UpdateConfig,
     wanted: jax.Array | bool = True,
 ) -> tuple[State, Metrics]:
     """Updates the weights. An update that is unwanted, empty or not finite changes nothing, and is counted."""
-    norm = optax.tree.norm(grads)
+    # Dot products and a late division, so that no squared or scaled copy of the gradient is ever stored.
+    scale = 1 / jnp.maximum(objective.count, 1)
+    norm = scale * jnp.sqrt(sum(jnp.vdot(g, g, precision="highest") for g in jax.tree.leaves(summed_grads)))
     if config.max_grad_norm is not None:
-        grads = optax.tree.scale(jnp.minimum(1, config.max_grad_norm / norm), grads)
-    changes, opt_state = optimizer.update(grads, state.opt_state, state.params)
-    updated = (optax.apply_updates(state.params, changes), opt_state)
+        scale *= jnp.minimum(1, config.max_grad_norm / norm)
+
+    def update(state: State) -> State:
+        changes, opt_state = optimizer.update(optax.tree.scale(scale, summed_grads), state.opt_state, state.params)
+        params = optax.apply_updates(state.params, changes)
+        return state.replace(params=params, opt_state=opt_state, updates=state.updates + 1)
 
     applied = wanted & (objective.count > 0) & jnp.isfinite(objective.loss) & jnp.isfinite(norm)
-    params, opt_state = optax.tree.where(applied, updated, (state.params, state.opt_state))
-    state = state.replace(params=params, opt_state=opt_state, updates=state.updates + applied)
+    # A cond updates in place; selecting between old and new arrays would keep copies of Adam's moments.
+    state = jax.lax.cond(applied, update, lambda state: state, state)
     return state, {"loss": objective.loss, "grad_norm": norm, "skipped": (~applied).astype(int), **objective.metrics}

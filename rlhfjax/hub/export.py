@@ -28,7 +28,10 @@ def export_model(folder: str | Path, model: Pretrained[Any], params: Params, val
     if isinstance(model.network, Policy):
         config.architectures = [architecture.policy_class]
         eos = list(model.network.eos_tokens)
-        special = {"bos_token_id": model.tokenizer.bos_token_id, "eos_token_id": eos[0] if len(eos) == 1 else eos or None}
+        special = {
+            "bos_token_id": model.tokenizer.bos_token_id,
+            "eos_token_id": eos[0] if len(eos) == 1 else eos or None,
+        }
         (folder / "generation_config.json").write_text(json.dumps(special, indent=2))
     else:
         config.architectures = [architecture.classifier_class]

@@ -10,7 +10,7 @@ import huggingface_hub
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from rlhfjax.errors import UserError, require
+from rlhfjax.errors import UserError, first_line, require
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 SMALL_FILES = [
@@ -37,10 +37,6 @@ def reading(what: object) -> Iterator[None]:
         raise
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         raise UserError(f"Cannot read {what}: {first_line(error)}") from error
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 class Checkpoint:

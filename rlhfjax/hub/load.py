@@ -75,9 +75,14 @@ def load_classifier(
         new_head_key = None
     if new_head_key is not None:
         config.id2label, config.label2id, config.problem_type = {0: "REWARD"}, {"REWARD": 0}, None
+    # So that transformers, given an export, cuts and pads a batch of texts to the same scores.
+    tokenizer = _read_tokenizer(checkpoint, config, truncation_side="left")
+    if config.pad_token_id is None:
+        config.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token is None else tokenizer.pad_token_id
+    tokenizer.pad_token_id = config.pad_token_id
     labels = tuple(str(config.id2label[i]) for i in range(config.num_labels))
     params = _read_params(checkpoint, architecture, lambda key: architecture.init(key, ours, len(labels)), new_head_key)
-    return Pretrained(architecture.classifier(ours, labels), _read_tokenizer(checkpoint, config), config), params
+    return Pretrained(architecture.classifier(ours, labels), tokenizer, config), params
 
 
 def weights_digest(params: Params) -> str:
@@ -98,14 +103,14 @@ def _read_config(checkpoint: Checkpoint) -> tuple[Architecture, Any]:
         return ARCHITECTURES[str(model_type)], AutoConfig.from_pretrained(checkpoint.folder)
 
 
-def _read_tokenizer(checkpoint: Checkpoint, config: Any) -> Any:
+def _read_tokenizer(checkpoint: Checkpoint, config: Any, **options: Any) -> Any:
     # Given no files, transformers would build an empty tokenizer.
     require(
         any((checkpoint.folder / file).exists() for file in ("tokenizer.json", "vocab.json", "vocab.txt")),
         f"{checkpoint.name} has no tokenizer. Save one beside the model with tokenizer.save_pretrained.",
     )
     with reading(f"the tokenizer of {checkpoint.name}"):
-        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, clean_up_tokenization_spaces=False)
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, clean_up_tokenization_spaces=False, **options)
     require(
         len(tokenizer) <= config.vocab_size,
         f"The tokenizer of {checkpoint.name} has {len(tokenizer)} tokens, but the model embeds {config.vocab_size}.",

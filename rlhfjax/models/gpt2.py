@@ -101,7 +101,9 @@ def init_gpt2(key: jax.Array, config: GPT2Config, labels: int | None = None) -> 
     if labels is not None:
         params["score"] = {"kernel": INITIAL_WEIGHTS(head_key, (config.hidden_size, labels), jnp.float32)}
     elif not config.tied:
-        params["output"] = {"embedding": INITIAL_WEIGHTS(head_key, (config.vocab_size, config.hidden_size), jnp.float32)}
+        params["output"] = {
+            "embedding": INITIAL_WEIGHTS(head_key, (config.vocab_size, config.hidden_size), jnp.float32)
+        }
     return params
 
 

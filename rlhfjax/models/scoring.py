@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from rlhfjax.models.policy import Params, Policy
 
-# 128 MiB of float32 logits at a time. One chunk is kept for the backward pass; several are each computed again.
-LOGITS_PER_CHUNK = 2**25
+# 64 MiB of float32 logits at a time. One chunk is kept for the backward pass; several are each computed again.
+LOGITS_PER_CHUNK = 2**24
 
 
 def hidden_before(

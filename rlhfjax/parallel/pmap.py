@@ -26,7 +26,7 @@ def pmap_algorithm(algorithm: Algorithm, devices: Sequence[Any] | None = None) -
     def split(x: Any) -> Any:
         require(
             len(x) % len(devices) == 0,
-            f"A batch of {len(x)} rows cannot be shared among {len(devices)} devices. Use a multiple of {len(devices)}.",
+            f"{len(x)} rows cannot be shared among {len(devices)} devices. Use a multiple of {len(devices)}.",
         )
         return x.reshape(len(devices), len(x) // len(devices), *x.shape[1:])
 

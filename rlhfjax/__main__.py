@@ -1,0 +1,3 @@
+from rlhfjax.cli import main
+
+raise SystemExit(main())

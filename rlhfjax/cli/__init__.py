@@ -1,0 +1,42 @@
+"""The `rlhfjax` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from rlhfjax.errors import UserError
+
+COMMANDS = {
+    "demo": "watch distilgpt2 learn to write positive reviews",
+    "ppo": "train a policy against a reward",
+    "generate": "sample from a model or a run",
+    "report": "write a run's report.html again",
+}
+USAGE = "usage: rlhfjax COMMAND [--help]\n\n" + "\n".join(f"  {name:10}{text}" for name, text in COMMANDS.items())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command. The status is 2 for a user's mistake, and 130 after an interrupt."""
+    name, *flags = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name in ("-h", "--help", "--version"):
+        print(version("rlhfjax") if name == "--version" else USAGE)
+        return 0
+    if name not in COMMANDS:
+        print(f"rlhfjax: there is no command {name!r}.\n\n{USAGE}", file=sys.stderr)
+        return 2
+
+    # transformers reads this on import, and would otherwise warn that torch is missing.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from rlhfjax.cli.commands import run_command
+    from rlhfjax.training.console import say
+
+    try:
+        run_command(name, flags)
+    except UserError as error:
+        say(f"rlhfjax: {error}")
+        return 2
+    except KeyboardInterrupt:
+        say("rlhfjax: stopped. The same command resumes a run from its last checkpoint.")
+        return 130
+    return 0

@@ -1,0 +1,52 @@
+"""What each command does with its settings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tyro
+
+from rlhfjax.cli.demo import DemoSettings, run_demo
+from rlhfjax.cli.flags import parse
+from rlhfjax.errors import require, require_positive
+from rlhfjax.training import GenerateSettings, PPOSettings, generate_text, train_ppo, write_report
+from rlhfjax.training.console import printable
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateFlags(GenerateSettings):
+    """Sample from a model or a run."""
+
+    prompt: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
+    """The text to continue. May be given several times."""
+    samples: int = 1
+    """Responses a prompt."""
+
+
+@dataclass(frozen=True)
+class ReportFlags:
+    """Write report.html for a run, finished or not."""
+
+    run: tyro.conf.Positional[str]
+    """The run folder."""
+
+
+def _generate(flags: GenerateFlags) -> None:
+    require(flags.prompt, "Give the text to continue with --prompt.")
+    require_positive(flags, "samples")
+    prompts = [prompt for prompt in flags.prompt for _ in range(flags.samples)]
+    pairs = zip(prompts, generate_text(flags, prompts), strict=True)
+    print(printable("\n\n".join(response.strip() if flags.chat else prompt + response for prompt, response in pairs)))
+
+
+_COMMANDS: dict[str, tuple[type, Callable[[Any], object]]] = {
+    "demo": (DemoSettings, run_demo),
+    "ppo": (PPOSettings, train_ppo),
+    "generate": (GenerateFlags, _generate),
+    "report": (ReportFlags, lambda flags: print(write_report(flags.run))),
+}
+
+
+def run_command(name: str, flags: list[str]) -> None:
+    kind, action = _COMMANDS[name]
+    action(parse(kind, name, flags))

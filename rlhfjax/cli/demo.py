@@ -1,0 +1,43 @@
+"""`rlhfjax demo`: `rlhfjax ppo` with settings that show a result in minutes, and samples from before and after."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlhfjax.data.sources import Source
+from rlhfjax.training import ClassifierReward, GenerateSettings, PPOSettings, generate_text, train_ppo
+from rlhfjax.training.console import printable, say
+
+OPENERS = Path(__file__).parent / "openers"
+SAMPLES_EACH, SHOWN = 2, 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoSettings(PPOSettings):
+    """Teach distilgpt2 to write positive reviews. Takes every flag of `rlhfjax ppo`."""
+
+    model: str | Path = "distilbert/distilgpt2"
+    data: Source = str(OPENERS / "train.txt")
+    reward: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    out: str | Path = "runs/demo"
+    steps: int | None = 22
+    batch_size: int = 32
+    minibatch_size: int | None = 16
+    ppo_epochs: int = 2
+    max_prompt_tokens: int = 8
+    max_new_tokens: int = 16
+    learning_rate: float | None = 5e-5
+    kl_coef: float = 0.2
+
+
+def run_demo(settings: DemoSettings) -> None:
+    train_ppo(settings)
+    say("Sampling from held-out openers, before and after.")
+    openers = (OPENERS / "held_out.txt").read_text("utf-8").splitlines() * SAMPLES_EACH
+    judge = ClassifierReward(settings.reward, settings.reward_label)
+    for title, model in (("Before", settings.model), ("After", settings.out)):
+        sampling = GenerateSettings(model=model, max_new_tokens=settings.max_new_tokens, seed=settings.seed)
+        texts = [opener + response for opener, response in zip(openers, generate_text(sampling, openers), strict=True)]
+        positive = judge.logits(texts).argmax(-1) == judge.label_index
+        print(f"\n{title}: {positive.mean():.0%} of {len(texts)} samples are {judge.labels[judge.label_index].lower()}")
+        for text, verdict in zip(texts[:SHOWN], positive, strict=False):
+            print(f"  {'+' if verdict else '-'} {printable(' '.join(text.split()))}")

@@ -1,0 +1,83 @@
+"""Which column plays which part."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+from rlhfjax.errors import UserError, require
+
+# The names recognised for each part, best first.
+NAMES = {
+    "prompt": ("prompt", "question", "query"),
+    "completion": ("completion", "response", "output", "answer"),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
+    "label": ("label", "kto_tag"),
+    "messages": ("messages", "conversations", "conversation"),
+    "text": ("text",),
+    "margin": ("margin",),
+    "instruction": ("instruction",),
+    "input": ("input", "context"),
+    "history": ("history",),
+    "system": ("system", "system_prompt"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """How to read the data. Columns with the usual names need no flag; an empty name hides such a column."""
+
+    prompt_column: str | None = None
+    """The prompt, as text or messages."""
+    completion_column: str | None = None
+    """The answer to the prompt."""
+    chosen_column: str | None = None
+    """The better answer of a pair."""
+    rejected_column: str | None = None
+    """The worse answer of a pair."""
+    label_column: str | None = None
+    """Whether the answer is good: true, false, 1, 0, yes or no."""
+    messages_column: str | None = None
+    """A whole conversation."""
+    text_column: str | None = None
+    """Plain text, with no prompt."""
+    encoding: str | None = None
+    """Of text files that are neither UTF-8 nor UTF-16."""
+    subset: str | None = None
+    """The configuration of a hub data set."""
+    chat_template: str | None = None
+    """A Jinja file that replaces the model's chat template."""
+
+    def named_columns(self) -> dict[str, str]:
+        return {part: name for part in NAMES if (name := getattr(self, f"{part}_column", None)) is not None}
+
+    def known_names(self) -> set[str]:
+        usual = {name for names in NAMES.values() for name in names}
+        return usual | {plain_name(name) for name in self.named_columns().values()}
+
+
+@lru_cache(maxsize=1024)
+def plain_name(column: str) -> str:
+    """So that "Best Answer " and "best_answer" name one column."""
+    return re.sub(r"[\s_-]+", "_", column.strip().casefold())
+
+
+def find_columns(where: str, columns: Iterable[str], options: DataOptions) -> dict[str, str]:
+    """The plain name of the column for each part that has one."""
+    present = [plain_name(column) for column in columns]
+    named = {part: plain_name(name) for part, name in options.named_columns().items()}
+    for part, name in named.items():
+        if name and name not in present:
+            given = options.named_columns()[part]
+            raise UserError(f"{where}: there is no column {given!r} (--{part}-column). {list_columns(columns)}")
+    free = set(present) - set(named.values())
+    usual = {part: next((name for name in names if name in free), "") for part, names in NAMES.items()}
+    found = {part: name for part, name in (usual | named).items() if name}
+    for name in found.values():
+        require(present.count(name) == 1, f"{where}: two columns are named {name!r}, but for case or spaces.")
+    return found
+
+
+def list_columns(columns: Iterable[str]) -> str:
+    return f"The columns are: {', '.join(repr(column[:40]) for column in columns) or 'none'}."

@@ -1,0 +1,150 @@
+"""The shapes that data sets come in, each read into one `Example`."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rlhfjax.data.cells import Cells, Content, Messages
+from rlhfjax.data.columns import DataOptions, find_columns, list_columns
+from rlhfjax.data.text_files import Record
+from rlhfjax.errors import UserError
+
+Need = Literal["prompts", "completions", "labelled", "pairs"]
+PROMPT_PARTS = ("prompt", "instruction", "messages")
+PAIR = ("chosen", "rejected")
+
+# For each need, the sets of parts that can meet it, best first.
+_WITH_COMPLETION = [("prompt", "completion"), ("instruction", "completion"), ("messages", "completion"), ("messages",)]
+_PAIRS = [*((part, *PAIR) for part in PROMPT_PARTS), PAIR]
+_LAYOUTS: dict[Need, list[tuple[str, ...]]] = {
+    "prompts": [*((part,) for part in PROMPT_PARTS), ("text",), PAIR],
+    "completions": [*_WITH_COMPLETION[:2], *_PAIRS, *_WITH_COMPLETION[2:], ("text",)],
+    "labelled": [(*parts, "label") for parts in [*_WITH_COMPLETION, ("text",)]],
+    "pairs": _PAIRS,
+}
+_REMEDIES: dict[Need, str] = {
+    "prompts": "found no prompts. Name their column with --prompt-column.",
+    "completions": "found nothing to train on. Pass --prompt-column and --completion-column, or --text-column.",
+    "labelled": "found no labelled completions. Pass --prompt-column, --completion-column and --label-column; "
+    "or, for chosen and rejected pairs, --unpair.",
+    "pairs": "found no preference pairs. Pass --prompt-column, --chosen-column and --rejected-column.",
+}
+_ASSISTANT_TURN = re.compile(r"(?:^|\s)Assistant:")
+
+
+@dataclass(frozen=True)
+class Example:
+    """The prompt and the completions are all text or all messages."""
+
+    where: str
+    prompt: Content
+    completions: tuple[Content, ...] = ()
+    """None, one, or the chosen and the rejected."""
+    label: bool | None = None
+    margin: float = 0.0
+    other_columns: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Shape:
+    need: Need
+    parts: tuple[str, ...]
+    columns: dict[str, str]
+
+    @classmethod
+    def of(cls, first: Record, need: Need, options: DataOptions) -> "Shape":
+        """The best layout that the row has, preferring one with the columns that the user named."""
+        where, row = first
+        columns = find_columns(where, row, options)
+        possible = [parts for parts in _LAYOUTS[need] if set(parts) <= set(columns)]
+        if not possible:
+            raise UserError(f"{where}: {_REMEDIES[need]} {list_columns(row)}")
+        parts = max(possible, key=lambda parts: len(set(parts) & set(options.named_columns())))
+        # Beside plain text a label is usually a class, as in a sentiment data set; beside an answer it is a verdict.
+        is_verdict = "label" in options.named_columns() or not {"text", "chosen"} & set(parts)
+        if need == "completions" and "label" in columns and is_verdict:
+            parts += ("label",)
+        if need == "pairs" and "margin" in columns:
+            parts += ("margin",)
+        return cls(need, parts, columns)
+
+    @property
+    def opens_text(self) -> bool:
+        """Whether prompts are the openings of texts, rather than requests that matter most at their end."""
+        return self.parts == ("text",) or self.columns.get(self.parts[0]) == "text"
+
+    def describe(self, example: Example) -> str:
+        styles = {"instruction": "Alpaca", "chosen": "implicit prompt"}
+        kinds = ["plain" if isinstance(example.prompt, str) else "conversational", styles.get(self.parts[0])]
+        columns = (part if self.columns[part] == part else f"{part} from {self.columns[part]!r}" for part in self.parts)
+        return f"{' + '.join(columns)} ({', '.join(filter(None, kinds))})"
+
+    def read(self, record: Record) -> Example:
+        cells = Cells(record, self.columns)
+        answers = [cells.content(part) for part in self.parts if part in ("completion", *PAIR)]
+        prompt, completions = self._split(cells, answers)
+        if cells.has("system") and self.parts[0] != "text" and (system := cells.text("system")):
+            prompt, completions = _as_messages(prompt, "user"), [_as_messages(c, "assistant") for c in completions]
+            if not prompt or prompt[0]["role"] != "system":
+                prompt = [{"role": "system", "content": system}, *prompt]
+        return Example(
+            cells.where,
+            prompt,
+            () if self.need == "prompts" else tuple(completions),
+            cells.label() if "label" in self.parts else None,
+            cells.number("margin") if "margin" in self.parts else 0.0,
+            cells.without(self.parts[0]) if self.need == "prompts" else {},
+        )
+
+    def _split(self, cells: Cells, answers: list[Content]) -> tuple[Content, list[Any]]:
+        prompt: Content
+        match self.parts[0]:
+            case "text":
+                return (cells.text("text"), []) if self.need == "prompts" else ("", [cells.text("text")])
+            case "chosen":
+                return _implicit_prompt(cells, *answers)
+            case "instruction":
+                request = "\n\n".join(filter(None, [cells.text("instruction"), cells.optional_text("input")]))
+                prompt = [*cells.exchanges("history"), {"role": "user", "content": request}]
+            case "messages" if not answers:
+                return self._split_conversation(cells)
+            case "messages":
+                prompt = cells.messages("messages")
+            case _:
+                prompt = cells.content("prompt")
+        if all(isinstance(content, str) for content in (prompt, *answers)):
+            return prompt, answers
+        replies = [_as_messages(answer, "assistant") for answer in answers]
+        if len(replies) == 2 and replies[0][0]["role"] != "assistant":  # whole conversations that repeat the prompt
+            return _implicit_prompt(cells, *replies)
+        return _as_messages(prompt, "user"), replies
+
+    def _split_conversation(self, cells: Cells) -> tuple[Messages, list[Messages]]:
+        """SFT learns every reply. A label judges the last, and PPO writes the last anew."""
+        messages = cells.messages("messages")
+        replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        if self.need == "prompts":
+            return messages[:-1] if replies[-1:] == [len(messages) - 1] else messages, []
+        if not replies:
+            raise cells.refuse("messages", "has no assistant message to train on. Remove the row.")
+        start = replies[-1] if "label" in self.parts else replies[0]
+        return messages[:start], [messages[start : replies[-1] + 1]]
+
+
+def _as_messages(content: Content, role: str) -> Messages:
+    return [{"role": role, "content": content}] if isinstance(content, str) else content
+
+
+def _implicit_prompt(cells: Cells, chosen: Content, rejected: Content) -> tuple[Content, list[Any]]:
+    """The prompt is what both sides start with, up to the last assistant's turn or else the last whole word."""
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        shared = os.path.commonprefix([chosen, rejected])
+        turns = [turn.end() for turn in _ASSISTANT_TURN.finditer(shared)]
+        length = turns[-1] if turns else max(shared.rfind(" "), shared.rfind("\n"), 0)
+    elif isinstance(chosen, list) and isinstance(rejected, list):
+        pairs = list(zip(chosen, rejected, strict=False))
+        length = next((i for i, (one, other) in enumerate(pairs) if one != other), len(pairs) - 1)
+    else:
+        raise cells.refuse("chosen", "and its rejected answer must be both text or both messages.")
+    return chosen[:length], [chosen[length:], rejected[length:]]

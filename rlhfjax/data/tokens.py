@@ -1,0 +1,55 @@
+"""From text to token ids: one BOS, one EOS, and cuts that spare what matters."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rlhfjax.errors import require
+
+
+def start_token(tokenizer: Any) -> int:
+    """What stands before a text that has no prompt, so that its first token can be predicted."""
+    token = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    require(token is not None, "The tokenizer has no BOS or EOS token to stand for an empty prompt.")
+    return token
+
+
+def leading_tokens(tokenizer: Any) -> list[int]:
+    """The BOS, if this tokenizer starts every text with one."""
+    return [tokenizer.bos_token_id] if tokenizer.encode("a")[0] == tokenizer.bos_token_id else []
+
+
+def prompt_tokens(tokenizer: Any, texts: Sequence[str], limit: int, keep_start: bool) -> list[tuple[list[int], bool]]:
+    """Each prompt's ids, never empty, and whether they were cut to `limit`."""
+    lead = leading_tokens(tokenizer)
+    prompts = []
+    for ids in tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]:
+        ids = (ids if ids[: len(lead)] == lead else lead + ids) or [start_token(tokenizer)]
+        prompts.append((ids[:limit] if keep_start else keep_end(ids, limit, len(lead)), len(ids) > limit))
+    return prompts
+
+
+def classifier_tokens(tokenizer: Any, texts: Sequence[str], limit: int) -> list[tuple[list[int], bool]]:
+    """Each text's ids as a classifier takes them, and whether they were cut to `limit`, from the prompt's side."""
+    special = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"].index(0)
+    rows = []
+    for ids in tokenizer(list(texts), verbose=False)["input_ids"]:
+        while ids and ids[-1] == tokenizer.pad_token_id:  # transformers would score the token before these
+            ids.pop()
+        rows.append((keep_end(ids, limit, special) or [start_token(tokenizer)], len(ids) > limit))
+    return rows
+
+
+def keep_end(ids: list[Any], limit: int, lead: int) -> list[Any]:
+    """At most `limit` entries: the first `lead`, which are special tokens, and then the last ones."""
+    lead = min(lead, limit - 1)
+    return ids if len(ids) <= limit else ids[:lead] + ids[len(ids) - (limit - lead) :]
+
+
+def pad(rows: Sequence[Sequence[Any]], width: int, dtype: type = np.int32) -> tuple[np.ndarray, np.ndarray]:
+    """The rows as one right-padded array, and its mask, which comes from their lengths."""
+    mask = np.arange(width) < np.array([len(row) for row in rows])[:, None]
+    padded: np.ndarray = np.zeros(mask.shape, dtype)
+    padded[mask] = np.concatenate(rows)
+    return padded, mask

@@ -1,0 +1,89 @@
+"""A sequence classifier as a reward on text."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from rlhfjax.data.tokens import classifier_tokens, pad
+from rlhfjax.errors import UserError
+from rlhfjax.hub import load_classifier
+
+NARROWEST = 32
+
+
+class ClassifierReward:
+    """Scores prompt + response with the logit of `label`, in float32.
+
+    `label` may be left out if the classifier has only one, or one called "positive". A text too long for the
+    classifier loses its start, and `truncated` counts those of the last call.
+    """
+
+    def __init__(self, name: str | Path, label: str | None = None) -> None:
+        self._model, self._params = load_classifier(name)
+        self.labels = self._model.network.labels
+        self.label_index = _label_index(str(name), self.labels, label)
+        self.truncated = 0
+        limit = self._model.network.max_positions
+        # Small calls waste little on a last, half-empty one; an accelerator needs large ones.
+        self._budget = limit if jax.default_backend() == "cpu" else 16 * limit
+        self._widths = sorted({min(NARROWEST << i, limit) for i in range(limit.bit_length())})
+
+    def __call__(self, prompts: Sequence[str], responses: Sequence[str]) -> np.ndarray:
+        texts = [prompt + response for prompt, response in zip(prompts, responses, strict=True)]
+        return self.logits(texts)[:, self.label_index]
+
+    def logits(self, texts: Sequence[str]) -> np.ndarray:
+        """`[len(texts), len(labels)]`."""
+        encoded = classifier_tokens(self._model.tokenizer, texts, self._widths[-1])
+        self.truncated = sum(cut for _, cut in encoded)
+        rows = [tokens for tokens, _ in encoded]
+        calls = []
+        for width, group in self._groups([len(row) for row in rows]):
+            filler: list[list[int]] = [[]] * (self._rows(width) - len(group))
+            calls.append((group, self._programs[width](self._params, *pad([rows[i] for i in group] + filler, width))))
+        logits = np.empty((len(rows), len(self.labels)), np.float32)
+        for group, result in calls:
+            logits[group] = np.asarray(result)[: len(group)]
+        return logits
+
+    def _rows(self, width: int) -> int:
+        """As many as fit the budget if each is just too long for the next narrower width."""
+        return self._budget // (width // 2 + 1)
+
+    def _groups(self, lengths: list[int]) -> list[tuple[int, list[int]]]:
+        """The texts of each call, longest first, and the width that the call needs."""
+        groups: list[tuple[int, list[int]]] = []
+        free = 0
+        for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+            if lengths[index] > free or len(groups[-1][1]) == self._rows(groups[-1][0]):
+                groups.append((next(width for width in self._widths if width >= lengths[index]), []))
+                free = self._budget
+            groups[-1][1].append(index)
+            free -= lengths[index]
+        return groups
+
+    @cached_property
+    def _programs(self) -> dict[int, Any]:
+        """Every width is compiled at the first call, so that no later text can stall a run."""
+        jitted = jax.jit(self._model.network.logits, static_argnums=3)
+        shapes = {width: (self._rows(width), width) for width in self._widths}
+        return {
+            width: jitted.lower(self._params, np.zeros(shape, np.int32), np.zeros(shape, bool), self._budget).compile()
+            for width, shape in shapes.items()
+        }
+
+
+def _label_index(name: str, labels: tuple[str, ...], label: str | None) -> int:
+    if label is None and len(labels) == 1:
+        return 0
+    if label in labels:
+        return labels.index(label)
+    matches = [i for i, known in enumerate(labels) if known.casefold() == (label or "positive").casefold()]
+    if len(matches) != 1:
+        problem = "several labels" if label is None else f"no label {label!r}"
+        raise UserError(f"{name} has {problem}. Pass --reward-label with one of: {', '.join(labels)}.")
+    return matches[0]

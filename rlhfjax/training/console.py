@@ -1,0 +1,45 @@
+"""What a run shows on the terminal."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """Data and samples may hold escape codes; a terminal must show them, not obey them."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def say(text: str) -> None:
+    _console.print(printable(text))
+
+
+@contextmanager
+def progress(title: str, done: int, total: int) -> Iterator[Callable[[str], None]]:
+    """Yields a function to call after each step with its figures. Into a log it writes a line for each."""
+    columns = (
+        TextColumn(title),
+        BarColumn(bar_width=20),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}"),
+        TimeRemainingColumn(),
+        TextColumn("left"),
+    )
+    # rich estimates from the last 30 seconds, which can be less than one step.
+    with Progress(*columns, console=_console, disable=not _console.is_terminal, speed_estimate_period=3600) as bar:
+        task = bar.add_task("compiling", total=total, completed=done)
+
+        def advance(figures: str) -> None:
+            bar.update(task, advance=1, description=figures)
+            state = bar.tasks[task]
+            if figures and not _console.is_terminal:
+                left = f"  {state.time_remaining:.0f} s left" if state.time_remaining else ""
+                say(f"{title} {state.completed:.0f}/{total}  {figures}{left}")
+
+        yield advance

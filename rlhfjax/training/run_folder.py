@@ -1,0 +1,142 @@
+"""The folder of a run: whose it is, and its logs."""
+
+import dataclasses
+import json
+import math
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rlhfjax.errors import UserError, first_line, flag, require
+from rlhfjax.training.settings import RunSettings
+
+FORMAT = 1
+CONFIG, METRICS, SAMPLES, LOCK = "config.json", "metrics.jsonl", "samples.jsonl", ".lock"
+# What may differ when a run resumes. The model and the data may move too: their digests are compared instead.
+FREE_SETTINGS = {"out", "steps", "epochs", "checkpoint_every", "eval_data", "eval_every", "debug", "remat"}
+FREE_SETTINGS |= {"microbatch_size", "precompute_reference", "model", "data", "encoding", "chat_template"}
+
+
+def _describe(value: Any) -> str:
+    """A setting that JSON cannot hold: a path, a function or a Dataset."""
+    if isinstance(value, Path):
+        return str(value)
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"
+
+
+def _json_line(record: dict[str, Any]) -> str:
+    finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
+    return json.dumps(finite, allow_nan=False) + "\n"
+
+
+def _replace(path: Path, text: str) -> None:
+    partial = path.with_name(path.name + ".partial")
+    partial.write_text(text, "utf-8")
+    partial.replace(path)
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """The whole lines of a log. A killed run may have left half of a last one."""
+    lines = path.read_text("utf-8").split("\n")[:-1] if path.exists() else []
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except ValueError as error:
+        raise UserError(f"{path} has a line that is not JSON: {first_line(error)}. Mend or remove the line.") from error
+
+
+def read_config(folder: Path) -> dict[str, Any] | None:
+    """The run's config, or None if this is not a run's folder."""
+    try:
+        config = json.loads((folder / CONFIG).read_text("utf-8"))
+    except (OSError, ValueError):
+        return None
+    if not isinstance(config, dict) or "rlhfjax_format" not in config:
+        return None
+    require(config["rlhfjax_format"] <= FORMAT, f"{folder} was written by a newer rlhfjax. Upgrade to open it.")
+    return config
+
+
+class RunFolder:
+    """Making one checks that `--out` is free or holds this same run, and writes nothing."""
+
+    def __init__(self, settings: RunSettings) -> None:
+        self.path = Path(settings.out).expanduser()
+        self._config: dict[str, Any] = {
+            "rlhfjax_format": FORMAT,
+            "command": settings.command,
+            "settings": json.loads(json.dumps(vars(settings), default=_describe)),
+            "digests": {},
+        }
+        self._defaults = json.loads(json.dumps({f.name: f.default for f in dataclasses.fields(settings)}, default=str))
+        self._check()
+
+    def _check(self) -> None:
+        require(self.path.is_dir() or not self.path.exists(), f"--out {self.path} is a file. Choose a folder.")
+        stored = read_config(self.path)
+        if stored is None:
+            names = {path.name for path in self.path.glob("*")} - {LOCK, CONFIG + ".partial"}
+            require(not names, f"--out {self.path} holds files that are not a run's. Choose a new or empty folder.")
+        elif read_log(self.path / METRICS) or any(self.path.glob("checkpoints/*")) or (self.path / "model").exists():
+            differences = "; ".join(self._differences(stored))
+            require(
+                not differences,
+                f"--out {self.path} holds a different run ({differences}). Choose another folder, or match that run.",
+            )
+
+    def _differences(self, stored: dict[str, Any]) -> Iterator[str]:
+        if stored["command"] != self._config["command"]:
+            yield f"it is a {stored['command']} run"
+            return
+        for name, value in self._config["settings"].items():
+            # A setting that the run's release did not have yet stood at its default.
+            before = stored["settings"].get(name, self._defaults[name])
+            if name not in FREE_SETTINGS and before != value:
+                yield f"its {flag(name)} is {before}, not {value}"
+        for name, digest in self._config["digests"].items():
+            if stored["digests"].get(name, digest) != digest:
+                yield f"its {flag(name)}, {stored['settings'][name]}, had other contents"
+
+    @contextmanager
+    def claimed(self, digests: dict[str, str]) -> Iterator[None]:
+        """Holds the folder against other processes, and records the run in it."""
+        self._config["digests"] = digests
+        lock = FileLock(self.path / LOCK)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"--out {self.path} is in use by a run that is still going.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write to --out {self.path}: {first_line(error)}") from error
+        try:
+            self._check()
+            _replace(self.path / CONFIG, json.dumps(self._config, indent=2) + "\n")
+            yield
+        finally:
+            lock.release()
+
+    def rewind(self, step: int) -> None:
+        """Drops what was logged after the checkpoint that the run resumes from."""
+        for name in (METRICS, SAMPLES):
+            kept = (record for record in read_log(self.path / name) if record["step"] < step)
+            _replace(self.path / name, "".join(map(_json_line, kept)))
+
+    def append(self, name: str, records: list[dict[str, Any]]) -> None:
+        with (self.path / name).open("a", encoding="utf-8") as log:
+            log.writelines(map(_json_line, records))
+
+    def add_to_last_metrics(self, more: dict[str, float]) -> None:
+        records = read_log(self.path / METRICS)
+        _replace(self.path / METRICS, "".join(map(_json_line, records[:-1] + [r | more for r in records[-1:]])))
+
+    def export(self, write: Callable[[Path], None]) -> None:
+        """Replaces model/ only once `write` has filled a new one."""
+        partial, model = self.path / "model.partial", self.path / "model"
+        shutil.rmtree(partial, ignore_errors=True)
+        write(partial)
+        shutil.rmtree(model, ignore_errors=True)
+        partial.rename(model)

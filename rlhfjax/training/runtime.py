@@ -1,0 +1,44 @@
+"""Putting an algorithm on this machine: its devices, the compilation cache and the debug checks."""
+
+import ctypes
+import dataclasses
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import chex
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from rlhfjax.parallel import pmap_algorithm
+
+Algorithm = TypeVar("Algorithm", bound=Any)
+
+
+def enable_compilation_cache() -> None:
+    """Keeps compiled programs between runs, unless JAX has been given a cache already."""
+    if jax.config.values["jax_compilation_cache_dir"]:
+        return
+    # Private, since whoever can write to it can run code. With no writable home, runs just compile each time.
+    with suppress(OSError, RuntimeError):
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlhfjax"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        compilation_cache.set_cache_dir(str(folder / "xla"))
+        compilation_cache.reset_cache()
+
+
+def release_free_memory() -> None:
+    """glibc keeps the hundreds of megabytes that loading and compiling free, unless it is asked to return them."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
+def on_devices(make: Callable[..., Algorithm], *arguments: Any, debug: bool = False) -> Algorithm:
+    """`make(*arguments)`, pmapped if there are several devices."""
+    algorithm = pmap_algorithm(make(*arguments, axis_name="devices")) if jax.device_count() > 1 else make(*arguments)
+    if debug:
+        checked = chex.chexify(jax.jit(algorithm.train_step), async_check=False)
+        algorithm = dataclasses.replace(algorithm, train_step=checked)
+    return algorithm

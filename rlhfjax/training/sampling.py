@@ -1,0 +1,60 @@
+"""Text in, text out, from any model or run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import jax
+import numpy as np
+
+from rlhfjax.data.rendering import Renderer
+from rlhfjax.data.tokens import prompt_tokens
+from rlhfjax.errors import require, require_between, require_positive
+from rlhfjax.hub import load_policy
+from rlhfjax.models import Sampling, generate
+from rlhfjax.models.generation import check_fits
+from rlhfjax.training.runtime import enable_compilation_cache
+from rlhfjax.training.text import decode_rollout, padded_prompts
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings(Sampling):
+    """Sample from a model or a run."""
+
+    model: str | Path
+    """A hub name, a model's folder or a run folder."""
+    chat: bool = False
+    """Send each prompt as a user's message, through the chat template."""
+    batch_size: int = 32
+    """Rows at once. The samples do not depend on it."""
+    seed: int = 0
+    """Decides the samples."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """Of the matrix products."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "batch_size")
+        require_between(self, 0, 2**32 - 1, "seed")
+
+
+def generate_text(settings: GenerateSettings, prompts: Sequence[str]) -> list[str]:
+    """One response a prompt."""
+    require(len(prompts) and not isinstance(prompts, str), "Prompts must be a list of one or more texts.")
+    enable_compilation_cache()
+    model, params = load_policy(settings.model, dtype=settings.dtype)
+    policy, tokenizer = model.network, model.tokenizer
+    if settings.chat:
+        prompts = [Renderer(tokenizer).prompt("--prompt", [{"role": "user", "content": text}]) for text in prompts]
+    rows = [tokens for tokens, _ in prompt_tokens(tokenizer, prompts, policy.max_positions, keep_start=True)]
+    width, size = max(map(len, rows)), min(settings.batch_size, len(rows))
+    check_fits(policy, settings, width)
+
+    responses = []
+    for start in range(0, len(rows), size):
+        indices = np.arange(start, start + size) % len(rows)
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(settings.seed), indices)
+        sampled = generate(policy, params, keys, padded_prompts([rows[i] for i in indices], width), settings)
+        responses += decode_rollout(tokenizer, sampled)[1]
+    return responses[: len(rows)]

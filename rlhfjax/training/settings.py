@@ -1,0 +1,68 @@
+"""What every training run is told. Each field is also a command-line flag."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from rlhfjax.algorithms.update import UpdateConfig
+from rlhfjax.data.columns import DataOptions
+from rlhfjax.data.sources import Source
+from rlhfjax.errors import require, require_between, require_not_negative, require_positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(DataOptions, UpdateConfig):
+    command: ClassVar[str]
+
+    model: str | Path
+    """A hub name, a model's folder or a run folder."""
+    data: Source
+    """A JSONL, JSON, CSV, TSV, Parquet or text file, gzipped or not; or a hub name, with an optional :split."""
+    out: str | Path
+    """The run folder. The same command resumes the run in it."""
+    eval_data: Source | None = None
+    """Held-out data, evaluated after the last step."""
+
+    steps: int | None = None
+    """Batches to train on. Overrides --epochs."""
+    epochs: float = 1.0
+    """Passes over the data."""
+    batch_size: int = 16
+    """Rows a step, over all devices."""
+
+    learning_rate: float | None = None
+    """The peak rate; none takes the algorithm's own."""
+    optimizer: str = "adam"
+    """An optax optimiser, such as adam, adamw, adafactor, lion or sgd."""
+    weight_decay: float = 0.0
+    """For optimisers that have it."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls to 0 over the run."""
+    warmup_steps: int = 0
+    """Steps over which the rate rises to its peak."""
+
+    seed: int = 0
+    """Decides the order of the rows, the samples and any new weights."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """Of the matrix products. Weights and logits stay float32."""
+    remat: bool = False
+    """Save memory by computing each block again in the backward pass."""
+    checkpoint_every: int = 100
+    """Steps between checkpoints. One is also saved at the end, on an error and on an interrupt."""
+    eval_every: int | None = None
+    """Also evaluate after every so many steps."""
+    debug: bool = False
+    """Check masks, token ids and finiteness inside each step. Slower."""
+
+    def __post_init__(self) -> None:
+        UpdateConfig.__post_init__(self)
+        require_positive(self, "steps", "epochs", "batch_size", "checkpoint_every", "eval_every")
+        require_not_negative(self, "learning_rate", "weight_decay", "warmup_steps")
+        require_between(self, 0, 2**32 - 1, "seed")
+        require(self.dtype in ("float32", "bfloat16"), f"--dtype must be float32 or bfloat16, not {self.dtype!r}.")
+        require(self.schedule in ("constant", "linear", "cosine"), "--schedule must be constant, linear or cosine.")
+        require(self.eval_data is not None or not self.eval_every, "--eval-every needs --eval-data.")
+
+    def total_steps(self, rows: int) -> int:
+        return self.steps or math.ceil(self.epochs * rows / self.batch_size)

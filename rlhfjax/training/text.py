@@ -1,0 +1,35 @@
+"""Between text and the arrays of a rollout."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rlhfjax.data.tokens import pad, prompt_tokens
+from rlhfjax.errors import require
+from rlhfjax.models import Prompts, Responses
+
+
+def encode_prompts(tokenizer: Any, texts: Sequence[str], width: int, *, keep_start: bool = False) -> Prompts:
+    """Prompts `[len(texts), width]`. A longer text keeps its end, or its start. One `width` means one compilation."""
+    require(len(texts) and not isinstance(texts, str), "Prompts must be a list of one or more texts.")
+    return padded_prompts([tokens for tokens, _ in prompt_tokens(tokenizer, texts, width, keep_start)], width)
+
+
+def padded_prompts(rows: Sequence[Sequence[int]], width: int) -> Prompts:
+    return Prompts(*map(jnp.asarray, pad(rows, width)))
+
+
+def decode_rollout(tokenizer: Any, rollout: Responses) -> tuple[list[str], list[str]]:
+    """The prompts as the model saw them, and the responses without special tokens."""
+    tokens, mask, responses, lengths = jax.device_get(
+        (rollout.prompts.tokens, rollout.prompts.mask, rollout.tokens, rollout.lengths)
+    )
+
+    def decode(rows: list[np.ndarray]) -> list[str]:
+        return [tokenizer.decode(row.tolist(), skip_special_tokens=True) for row in rows]
+
+    prompts = decode([row[real] for row, real in zip(tokens, mask, strict=True)])
+    return prompts, decode([row[:length] for row, length in zip(responses, lengths, strict=True)])

@@ -1,0 +1,141 @@
+"""Times rlhfjax and TRL on one workload, one after the other, each in a process of its own.
+
+    python scripts/benchmark/run.py short --data sst2_train.jsonl
+
+docs/benchmarks.md describes the workloads and the method.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+Settings = dict[str, Any]
+Result = dict[str, Any]
+
+MODEL = "distilbert/distilgpt2"
+PEERS = {
+    "classic": ("TRL 0.11.4", ["trl==0.11.4", "transformers==4.45.2", "accelerate<1.2", "rich"]),
+}
+SHORT = {
+    "command": "ppo",
+    "reward": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "reward_label": "POSITIVE",
+    "batch_size": 32,
+    "minibatch_size": 16,
+    "ppo_epochs": 4,
+    "max_prompt_tokens": 8,
+    "max_new_tokens": 16,
+    "learning_rate": 1.41e-5,
+    "kl_coef": 0.2,
+    "steps": 5,
+}
+WORKLOADS: dict[str, Settings] = {
+    "short": SHORT,
+    "long": SHORT | {"batch_size": 16, "minibatch_size": 8, "max_prompt_tokens": 128, "max_new_tokens": 32, "steps": 4},
+    "learning": SHORT | {"ppo_epochs": 2, "learning_rate": 1e-4, "kl_coef": 0.05, "steps": 30},
+}
+
+
+def peer_python(folder: Path, name: str) -> Path:
+    venv = folder / name
+    if not (venv / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        subprocess.run([venv / "bin/pip", "install", "-q", "torch==2.13.0", *PEERS[name][1]], check=True)
+        (venv / "ready").touch()
+    return venv / "bin/python"
+
+
+def full_prompts(data: str, tokens: int, path: Path) -> str:
+    """Keeps the texts that fill a prompt, so that neither side pads."""
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    texts = (json.loads(line)["text"] for line in Path(data).read_text("utf-8").split("\n") if line)
+    kept = (text for text in texts if len(tokenizer.encode(text, verbose=False)) >= tokens)
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in kept))
+    return str(path)
+
+
+def measure(command: list[Any], out: Path, **environment: str) -> tuple[list[dict[str, float]], float]:
+    """The lines that the process logged, and its peak resident memory in GB."""
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | environment)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            log.seek(0)
+            sys.exit(log.read()[-4000:])
+    lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    return lines, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def summary(lines: list[dict[str, float]], peak_gb: float) -> Result:
+    warm = [line["step_seconds"] for line in lines[1:]]
+    result = {
+        "median_s": statistics.median(warm),
+        "mean_s": statistics.mean(warm),
+        "first_s": lines[0]["step_seconds"],
+        "peak_gb": peak_gb,
+    }
+    for name in ("updates", "skipped", "response_length"):
+        if name in lines[0]:
+            result[name] = statistics.mean(line[name] for line in lines)
+    for name in ("reward", "kl"):
+        if name in lines[0]:
+            result[f"last_ten_{name}"] = statistics.mean(line[name] for line in lines[-10:])
+    return result | {name: lines[-1][name] for name in ("eval_auc",) if name in lines[-1]}
+
+
+def run_ours(settings: Settings, scratch: Path) -> Result:
+    """The real command, with its checkpoint and export. First with an empty compilation cache, then from the cache."""
+
+    def run(out: Path, **changes: Any) -> tuple[list[dict[str, float]], float]:
+        flags = {name: value for name, value in (settings | changes).items() if name != "command" and value is not None}
+        command = [sys.executable, "-m", "rlhfjax", settings["command"], f"--out={out}"]
+        command += [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+        return measure(command, out, JAX_COMPILATION_CACHE_DIR=str(scratch / "cache"))
+
+    cold = summary(*run(scratch / "cold"))
+    return cold | {"first_cached_s": run(scratch / "cached", steps=1, eval_data=None)[0][0]["step_seconds"]}
+
+
+def run_peer(python: Path, settings: Settings, out: Path) -> Result:
+    script = Path(__file__).with_name("trl_peer.py")
+    return summary(*measure([python, script, json.dumps(settings | {"out": str(out)})], out))
+
+
+def show(name: str, result: Result) -> None:
+    print(json.dumps({"library": name} | {key: round(value, 3) for key, value in result.items()}), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--data", required=True, help="a JSONL file")
+    parser.add_argument("--eval-data", help="a held-out JSONL file")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--peers", type=Path, default=Path(".venv-peers"), help="where TRL is, or will be, installed")
+    parser.add_argument("--alone", action="store_true", help="leave out TRL")
+    arguments = parser.parse_args()
+
+    settings = WORKLOADS[arguments.workload] | {"model": MODEL}
+    settings |= {name: getattr(arguments, name) for name in ("data", "eval_data", "seed")}
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        if settings["command"] == "ppo":
+            settings["data"] = full_prompts(arguments.data, settings["max_prompt_tokens"], scratch / "prompts.jsonl")
+        ours = run_ours(settings, scratch)
+        show("rlhfjax", ours)
+        for peer in [] if arguments.alone else ["classic"]:
+            theirs = run_peer(peer_python(arguments.peers, peer), settings, scratch / peer)
+            ratios = {f"{kind}_ratio": theirs[f"{kind}_s"] / ours[f"{kind}_s"] for kind in ("median", "mean")}
+            show(PEERS[peer][0], theirs | ratios)
+
+
+if __name__ == "__main__":
+    main()
