@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import numpy as np
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
 from rlhfjax.errors import UserError, first_line, require
@@ -47,20 +48,29 @@ class Checkpoint:
         path = Path(name).expanduser()
         self._local = path.exists() or path.is_absolute() or self.name.startswith(".")
         if not self._local:
-            path = self._download(SMALL_FILES)
+            with self._asking_hub("a model"), disable_progress_bars():
+                path = Path(snapshot_download(self.name, allow_patterns=SMALL_FILES))
         elif (path / "metrics.jsonl").exists():
             path /= "model"
             require(path.exists(), f"The run in {name} has exported no model yet. Run its command again to finish it.")
         require((path / "config.json").is_file(), f"{name} is not a model's folder: it holds no config.json.")
         self.folder = path
 
-    def _download(self, files: list[str]) -> Path:
+    @contextmanager
+    def _asking_hub(self, what: str) -> Iterator[None]:
         try:
-            return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=files))
+            yield
         except Exception as error:  # the client's errors and those of its transport share no base class
             raise UserError(
-                f"{self.name} is not a folder, and the hub did not serve a model of that name: {first_line(error)}"
+                f"{self.name} is not a folder, and the hub did not serve {what} of that name: {first_line(error)}"
             ) from error
+
+    def _weights_file(self, file: str) -> Path:
+        if not self._local:
+            with self._asking_hub("safetensors weights for a model"):
+                return Path(hf_hub_download(self.name, file))
+        require((self.folder / file).exists(), f"{self.name} has no {file}. Weights are read from safetensors only.")
+        return self.folder / file
 
     def json(self, file: str) -> dict[str, Any]:
         """The file's object, or an empty one if there is no such file."""
@@ -71,13 +81,10 @@ class Checkpoint:
     def tensor_files(self) -> dict[str, Path]:
         """Which file holds each tensor."""
         shards = [] if (self.folder / WEIGHTS).exists() else self.json(WEIGHTS_INDEX).get("weight_map", {}).values()
-        files = sorted(set(shards)) or [WEIGHTS]
-        folder = self.folder if self._local else self._download(files)
         found = {}
-        for file in files:
-            require((folder / file).exists(), f"{self.name} has no {file}. Weights are read from safetensors only.")
-            with reading(folder / file), safe_open(folder / file, "np") as tensors:
-                found |= dict.fromkeys(tensors.keys(), folder / file)
+        for path in map(self._weights_file, sorted(set(shards)) or [WEIGHTS]):
+            with reading(path), safe_open(path, "np") as tensors:
+                found |= dict.fromkeys(tensors.keys(), path)
         return found
 
 

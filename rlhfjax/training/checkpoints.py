@@ -13,13 +13,6 @@ State = TypeVar("State", bound=TrainState)
 KEPT = 2
 
 
-def _orbax() -> Any:
-    # Imported late: it takes seconds, which a run that stops at a mistake should not wait for.
-    from orbax.checkpoint import v1
-
-    return v1
-
-
 def _named_arrays(state: TrainState) -> dict[str, Any]:
     """A flat dictionary, so that the format does not depend on the classes that hold the arrays."""
     return {keystr(path, simple=True, separator="."): leaf for path, leaf in jax.tree.leaves_with_path(state)}
@@ -29,14 +22,24 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
 
-    def _open(self) -> Any:
-        training = _orbax().training
-        policy = training.preservation_policies.LatestN(KEPT)
-        return training.Checkpointer(self._folder, preservation_policy=policy, cleanup_tmp_directories=True)
+    def _open(self, state: TrainState) -> Any:
+        # Imported late: it takes seconds, which a run that stops at a mistake should not wait for.
+        from orbax.checkpoint import v1 as ocp
+
+        largest = max(leaf.nbytes for leaf in jax.tree.leaves(state))
+        context = ocp.Context()
+        # Otherwise saving holds a second copy of the state, and is the run's peak of memory.
+        context.array.saving.use_compression = False
+        context.array.saving.storage_options.chunk_byte_size = 2**23
+        context.memory.write_concurrent_bytes = context.memory.transfer_concurrent_bytes = max(2**27, largest + 1)
+        policy = ocp.training.preservation_policies.LatestN(KEPT)
+        return ocp.training.Checkpointer(
+            self._folder, context=context, preservation_policy=policy, cleanup_tmp_directories=True
+        )
 
     def save(self, state: TrainState) -> None:
         """A checkpoint appears whole or not at all."""
-        with self._open() as checkpointer:
+        with self._open(state) as checkpointer:
             if checkpointer.latest is None or checkpointer.latest.step < int(state.step):
                 checkpointer.save(int(state.step), _named_arrays(state), force=True)
 
@@ -44,7 +47,7 @@ class Checkpoints:
         """The latest state, which takes over the memory and the devices of `fresh`; or `fresh` if there is none."""
         if not self._folder.exists():
             return fresh
-        with self._open() as checkpointer:
+        with self._open(fresh) as checkpointer:
             if checkpointer.latest is None:
                 return fresh
             arrays = _named_arrays(fresh)

@@ -16,7 +16,7 @@ from rlhfjax.training.checkpoints import Checkpoints
 from rlhfjax.training.console import progress, say
 from rlhfjax.training.report import write_report
 from rlhfjax.training.run_folder import METRICS, SAMPLES, RunFolder, read_log
-from rlhfjax.training.runtime import release_free_memory
+from rlhfjax.training.runtime import releasing_compiler_memory
 from rlhfjax.training.settings import RunSettings
 
 Record = dict[str, Any]
@@ -47,7 +47,7 @@ class Job(Protocol):
 
 def run(settings: RunSettings, folder: RunFolder, job: Job) -> list[Record]:
     """Trains up to `job.steps`, from the folder's checkpoint if it has one. Returns the lines of metrics.jsonl."""
-    with folder.claimed(job.digests):
+    with folder.claimed(job.digests), releasing_compiler_memory():
         checkpoints = Checkpoints(folder.path / "checkpoints")
         state = checkpoints.restore(job.fresh_state())
         start = int(state.step)
@@ -64,7 +64,6 @@ def run(settings: RunSettings, folder: RunFolder, job: Job) -> list[Record]:
         try:
             with _deferred_interrupt() as interrupted, progress(settings.command, start, job.steps) as advance:
                 for step in range(start, job.steps):
-                    release_free_memory()
                     began, rate = time.perf_counter(), job.schedule(int(state.updates))
                     state, metrics, samples = job.step(state, step)
                     line = {"step": step, **_on_host(metrics), "learning_rate": float(rate)}

@@ -3,8 +3,8 @@
 import ctypes
 import dataclasses
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,10 +29,20 @@ def enable_compilation_cache() -> None:
         compilation_cache.reset_cache()
 
 
-def release_free_memory() -> None:
-    """glibc keeps the hundreds of megabytes that loading and compiling free, unless it is asked to return them."""
-    with suppress(OSError, AttributeError):
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
+@contextmanager
+def releasing_compiler_memory() -> Iterator[None]:
+    """glibc keeps the hundreds of megabytes that a compilation frees, unless it is asked to return them."""
+
+    def release(event: str, duration_secs: float, **_: Any) -> None:
+        if event.endswith("backend_compile_duration") and duration_secs > 0.2:
+            with suppress(OSError, AttributeError):
+                ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+    jax.monitoring.register_event_duration_secs_listener(release)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(release)
 
 
 def on_devices(make: Callable[..., Algorithm], *arguments: Any, debug: bool = False) -> Algorithm:

@@ -40,7 +40,12 @@ def ppo(s: SimpleNamespace, tokenizer: Any) -> Iterator[Line]:
     updates = []
     trainer.optimizer.optimizer.register_step_post_hook(lambda *_: updates.append(1))
     prompts = [tokenizer(row["text"]).input_ids[: s.max_prompt_tokens] for row in read_rows(s.data)]
-    sampling = {"do_sample": True, "top_k": 0, "max_new_tokens": s.max_new_tokens, "pad_token_id": tokenizer.eos_token_id}
+    sampling = {
+        "do_sample": True,
+        "top_k": 0,
+        "max_new_tokens": s.max_new_tokens,
+        "pad_token_id": tokenizer.eos_token_id,
+    }
 
     for _ in range(s.steps):
         queries = [torch.tensor(prompt) for prompt in random.sample(prompts, s.batch_size)]
