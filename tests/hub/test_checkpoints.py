@@ -1,0 +1,81 @@
+import json
+import shutil
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from safetensors.numpy import load_file, save_file
+
+from rlhfjax.errors import UserError
+from rlhfjax.hub import export_model, files, load_classifier, load_policy
+from tests.tiny import flat
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_an_export_loads_again_with_its_value_head_beside_it(tiny_model, tmp_path):
+    model, params = load_policy(tiny_model)
+    export_model(tmp_path, model, params, {"kernel": jnp.arange(16.0), "bias": jnp.float32(2)})
+    assert_array_equal(flat(load_policy(tmp_path)[1]), flat(params))
+    head = load_file(tmp_path / "value_head.safetensors")
+    assert (head["weight"].tolist(), head["bias"].tolist()) == ([list(range(16))], [2])
+
+
+def test_shards_in_bfloat16_without_the_prefix(tiny_model, folder):
+    tensors = {k.removeprefix("transformer."): v.astype(jnp.bfloat16) for k, v in load_file(folder / files.WEIGHTS).items()}
+    (folder / files.WEIGHTS).unlink()
+    homes = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(tensors)}
+    for file in set(homes.values()):
+        save_file({name: x for name, x in tensors.items() if homes[name] == file}, folder / file)
+    (folder / files.WEIGHTS_INDEX).write_text(json.dumps({"weight_map": homes}))
+    loaded = flat(load_policy(folder)[1])
+    assert loaded.dtype == np.float32
+    assert_array_equal(loaded, flat(load_policy(tiny_model)[1]).astype(jnp.bfloat16).astype(np.float32))
+
+
+def test_every_eos_of_the_generation_config_ends_a_response(folder):
+    edit_json(folder / "generation_config.json", eos_token_id=[0, 7], top_k=1)
+    assert load_policy(folder)[0].network.eos_tokens == (0, 7)
+
+
+def test_a_base_model_is_refused_as_a_reward(tiny_model):
+    with pytest.raises(UserError, match="no trained classification head"):
+        load_classifier(tiny_model)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: edit_json(f / "config.json", model_type="mamba"), "architecture 'mamba'. Supported: gpt2"),
+        (lambda f: edit_json(f / "config.json", model_type="bert"), "cannot generate text"),
+        (lambda f: edit_json(f / "config.json", n_layer=2), "lacks the weight transformer.h.1"),
+        (lambda f: edit_json(f / "config.json", n_inner=8), "config.json implies"),
+        (lambda f: edit_json(f / "config.json", scale_attn_by_inverse_layer_idx=True), "not supported"),
+        (lambda f: (f / "config.json").write_text("{"), "Cannot read .*config.json"),
+        (lambda f: (f / files.WEIGHTS).write_bytes(b"cut short"), "Cannot read .*safetensors"),
+        (lambda f: (f / files.WEIGHTS).unlink(), "safetensors only"),
+        (lambda f: (f / "tokenizer.json").unlink(), "no tokenizer"),
+        (shutil.rmtree, "holds no config.json"),
+    ],
+)
+def test_a_damaged_or_unknown_model_is_named(folder, damage, message):
+    damage(folder)
+    with pytest.raises(UserError, match=message):
+        load_policy(folder)
+
+
+def test_a_name_that_the_hub_does_not_know(monkeypatch):
+    def not_found(*_, **__):
+        raise OSError("404 Client Error\nand a page of advice")
+
+    monkeypatch.setattr(files, "snapshot_download", not_found)
+    with pytest.raises(UserError, match=r"someone/nothing is not a folder.*404 Client Error$"):
+        load_policy("someone/nothing")

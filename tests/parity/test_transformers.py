@@ -1,0 +1,97 @@
+"""Live comparisons with transformers on torch: `make parity`."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from numpy.testing import assert_allclose
+
+from rlhfjax.hub import export_model, load_classifier, load_policy
+from rlhfjax.models import Sampling, generate
+from rlhfjax.training import ClassifierReward, PPOSettings, encode_prompts, train_ppo
+from tests.tiny import DISTILGPT2, SST2, full_logits, tiny_tokenizer
+
+TEXTS = ["The plot was thin but the cast was great", "Dull.", "I have seen worse films, though not many, and not lately."]
+torch.set_grad_enabled(False)
+
+
+def open_whole(kind, folder):
+    model, report = kind.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    return model.eval()
+
+
+def classify(folder):
+    batch = hf.AutoTokenizer.from_pretrained(folder)(TEXTS, padding=True, return_tensors="pt")
+    return open_whole(hf.AutoModelForSequenceClassification, folder)(**batch).logits
+
+
+@pytest.mark.parametrize("name", [DISTILGPT2, "openai-community/gpt2"])
+def test_logits_and_cached_decoding(name):
+    model, params = load_policy(name)
+    theirs = hf.AutoModelForCausalLM.from_pretrained(name).eval()
+    keys = jax.random.split(jax.random.key(0), 3)
+    sampling = Sampling(max_new_tokens=8, ignore_eos=True)
+    out = generate(model.network, params, keys, encode_prompts(model.tokenizer, TEXTS, 16), sampling)
+    for row, text in enumerate(TEXTS):
+        ids = model.tokenizer.encode(text) + out.tokens[row].tolist()
+        expected = theirs(torch.tensor([ids])).logits[0].numpy()
+        assert_allclose(full_logits(model.network, params, ids), expected, atol=1e-3, rtol=0)
+        assert_allclose(model.network.logits(params, out.hidden[row]), expected[-9:-1], atol=1e-3, rtol=0)
+
+
+def test_the_sst2_classifier():
+    assert_allclose(ClassifierReward(SST2).logits(TEXTS), classify(SST2), atol=1e-3, rtol=0)
+
+
+SIZES = {"vocab_size": 320, "num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 16, "num_labels": 3}
+SIZES |= {"max_position_embeddings": 64, "initializer_range": 0.3, "pad_token_id": 0}
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "gpt2"])
+def test_each_classifier_in_from_shards_and_out_again(kind, tmp_path):
+    torch.manual_seed(0)
+    theirs = hf.AutoModelForSequenceClassification.from_config(hf.AutoConfig.for_model(kind, **SIZES))
+    for weight in theirs.parameters():
+        weight += 0.1 * torch.randn_like(weight)  # biases start at 0, which would hide a misplaced one
+    theirs.save_pretrained(tmp_path / "in", max_shard_size="20KB")
+    tokenizer = tiny_tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.save_pretrained(tmp_path / "in")
+    assert (tmp_path / "in/model.safetensors.index.json").exists()
+
+    expected = classify(tmp_path / "in")
+    assert_allclose(ClassifierReward(tmp_path / "in", "LABEL_0").logits(TEXTS), expected, atol=1e-4)
+    export_model(tmp_path / "out", *load_classifier(tmp_path / "in"))
+    assert_allclose(classify(tmp_path / "out"), expected, atol=1e-6)
+
+
+def test_an_untied_output_layer(tmp_path):
+    theirs = hf.AutoModelForCausalLM.from_config(hf.GPT2Config(**SIZES, tie_word_embeddings=False)).eval()
+    theirs.save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    model, params = load_policy(tmp_path)
+    assert_allclose(full_logits(model.network, params, [5, 6, 7]), theirs(torch.tensor([[5, 6, 7]])).logits[0], atol=1e-4)
+
+
+def test_a_trained_policy_exports_to_transformers(tiny_model, tmp_path):
+    (tmp_path / "prompts.txt").write_text("\n".join(TEXTS))
+    train_ppo(
+        PPOSettings(
+            model=tiny_model,
+            data=tmp_path / "prompts.txt",
+            reward=lambda prompts, responses: [len(text) for text in responses],
+            out=tmp_path / "run",
+            steps=2,
+            batch_size=4,
+            max_new_tokens=4,
+            learning_rate=0.01,
+        )
+    )
+    theirs = open_whole(hf.AutoModelForCausalLM, tmp_path / "run/model")
+    expected = theirs(torch.tensor([[5, 6, 7]])).logits[0].numpy()
+    (model, after), (_, before) = load_policy(tmp_path / "run"), load_policy(tiny_model)
+    assert_allclose(full_logits(model.network, after, [5, 6, 7]), expected, atol=1e-4)
+    assert np.abs(full_logits(model.network, before, [5, 6, 7]) - expected).max() > 0.01
+    assert theirs.generate(torch.tensor([[5]]), max_new_tokens=2).shape[0] == 1

@@ -1,0 +1,106 @@
+"""Small models and inputs that several test files share."""
+
+import json
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from rlhfjax.models import Prompts
+from rlhfjax.models.gpt2 import GPT2Config, gpt2_policy, init_gpt2
+
+DISTILGPT2 = "distilbert/distilgpt2"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+EOS = 0
+
+
+@cache
+def tiny_gpt2(vocab_size=11, layers=2, max_positions=32, spread=8, **settings):
+    """A policy and its weights, which are scaled by `spread` so that its choices depend on their context."""
+    config = GPT2Config(
+        vocab_size=vocab_size, max_positions=max_positions, hidden_size=16, inner_size=32, layers=layers, heads=2, **settings
+    )
+    params = jax.jit(init_gpt2, static_argnums=1)(jax.random.key(0), config)
+    return gpt2_policy(config, (EOS,)), jax.tree.map(lambda x: x * spread if x.ndim == 2 else x, params)
+
+
+def tiny_tokenizer():
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    from rlhfjax.cli.demo import OPENERS
+
+    bpe = ByteLevelBPETokenizer()
+    bpe.train([str(OPENERS / "train.txt")], vocab_size=320, special_tokens=["<|endoftext|>"], show_progress=False)
+    return PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, bos_token="<|endoftext|>", eos_token="<|endoftext|>")
+
+
+def save_tiny_model(folder):
+    import transformers
+
+    from rlhfjax.hub import Pretrained, export_model
+
+    tokenizer = tiny_tokenizer()
+    policy, params = tiny_gpt2(len(tokenizer), layers=1, max_positions=64, spread=4)
+    config = transformers.GPT2Config(
+        vocab_size=len(tokenizer), n_positions=64, n_embd=16, n_inner=32, n_layer=1, n_head=2, bos_token_id=EOS, eos_token_id=EOS
+    )
+    export_model(folder, Pretrained(policy, tokenizer, config), params)
+    return folder
+
+
+def ragged_prompts(rows=8, width=5, vocab_size=11):
+    """Right-padded, with ids under the mask that must never be read."""
+    random = np.random.default_rng(0)
+    mask = np.arange(width) < random.integers(1, width + 1, rows)[:, None]
+    return Prompts(np.where(mask, random.integers(vocab_size, size=mask.shape), 10**6).astype(np.int32), mask)
+
+
+def full_logits(policy, params, tokens):
+    """`[L, V]` for one unpadded sequence: the plain pass that cached and packed ones are compared with."""
+    padded = np.zeros((1, 24), np.int32)  # one shape compiles once, and later tokens cannot be seen
+    padded[0, : len(tokens)] = tokens
+    return np.asarray(_logits_everywhere(policy, params, padded), np.float64)[: len(tokens)]
+
+
+@jax.jit(static_argnums=0)
+def _logits_everywhere(policy, params, tokens):
+    return policy.logits(params, policy.hidden(params, tokens, tokens >= 0, jnp.arange(tokens.size), None))
+
+
+def recording(optimizer):
+    """`optimizer`, with the last gradient in `opt_state[0]`. Tests compare gradients, since Adam hides their scale."""
+    keep = optax.GradientTransformation(optax.tree.zeros_like, lambda grads, state, params=None: (grads, grads))
+    return optax.chain(keep, optimizer)
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)])
+
+
+def assert_same_gradient(one, other):
+    one, other = flat(one), flat(other)
+    assert np.abs(one).max() > 1e-4
+    assert np.abs(one - other).max() < 2e-5 * np.abs(one).max()
+
+
+def assert_replicas_agree(tree):
+    for leaf in jax.tree.leaves(tree):
+        first, *others = (np.asarray(shard.data) for shard in leaf.addressable_shards)
+        assert len(others) == 3
+        for other in others:
+            np.testing.assert_array_equal(first, other)
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_jsonl(path):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    return [json.loads(line, parse_constant=refuse) for line in path.read_text().splitlines()]

@@ -1,0 +1,172 @@
+"""Whole PPO runs on a tiny model, pmapped over four devices unless a test says otherwise."""
+
+import dataclasses
+import logging
+import os
+import shutil
+import signal
+
+import datasets
+import jax
+import numpy as np
+import pytest
+from filelock import FileLock
+from pytest import approx
+
+from rlhfjax.errors import UserError
+from rlhfjax.training import PPOSettings, train_ppo
+from rlhfjax.training.ppo import kl_alarm
+from tests.tiny import read_jsonl, write_jsonl
+
+ROWS = [{"prompt": "The film" + " is" * (i % 4), "Row Id": i} for i in range(10)] + [{"prompt": "<b>it"}]
+DESIGNED = """step loss grad_norm learning_rate step_seconds reward kl kl_exact kl_coef entropy logprob ref_logprob
+policy_loss value_loss explained_variance approx_kl clipfrac response_length skipped start_ratio_error"""
+
+
+def scripted(actions=None):
+    """A reward that counts letters, and does something else on the calls that `actions` number."""
+    calls = []
+
+    def reward(prompts, responses, **columns):
+        calls.append((prompts, columns))
+        return (actions or {}).get(len(calls) - 1, lambda: None)() or [text.count("e") for text in responses]
+
+    reward.calls = calls
+    return reward
+
+
+@pytest.fixture(scope="module")
+def finished(tiny_model, tmp_path_factory):
+    """The settings of a run of four steps."""
+    folder = tmp_path_factory.mktemp("ppo")
+    settings = PPOSettings(
+        model=tiny_model,
+        data=write_jsonl(folder / "prompts.jsonl", ROWS),
+        reward=scripted(),
+        out=folder / "run",
+        steps=4,
+        batch_size=8,
+        minibatch_size=4,
+        ppo_epochs=2,
+        max_new_tokens=6,
+        shortest_limit=2,
+        scale_scores=True,
+        learning_rate=0.003,
+        warmup_steps=1,
+    )
+    train_ppo(settings)
+    return settings
+
+
+@pytest.fixture
+def again(finished, tmp_path):
+    return lambda **changes: train_ppo(dataclasses.replace(finished, **{"out": tmp_path / "run", **changes}))
+
+
+def outcome(run):
+    lines = [{k: v for k, v in line.items() if k != "step_seconds"} for line in read_jsonl(run / "metrics.jsonl")]
+    return lines, [(run / f).read_bytes() for f in ("samples.jsonl", "model/model.safetensors", "model/value_head.safetensors")]
+
+
+def test_the_run_folder(finished):
+    lines = read_jsonl(finished.out / "metrics.jsonl")
+    assert [line["step"] for line in lines] == [0, 1, 2, 3]
+    assert all(set(DESIGNED.split()) <= set(line) for line in lines)
+    assert [line["learning_rate"] for line in lines] == approx([0.0006, 0.003, 0.003, 0.003])
+    assert all(2 <= line["response_length"] < 6 for line in lines)
+    assert {"config.json", "checkpoints", "samples.jsonl"} < {path.name for path in finished.out.iterdir()}
+
+
+def test_the_report_shows_samples_as_text(again, tmp_path):
+    again(data=datasets.Dataset.from_dict({"prompt": ["<b>it"]}), steps=1)
+    page = (tmp_path / "run/report.html").read_text()
+    assert "&lt;b&gt;it" in page
+    assert "<b>it" not in page
+
+
+def test_a_reward_gets_each_rows_other_columns(finished):
+    for prompts, columns in finished.reward.calls:
+        assert prompts == [ROWS[-1 if i is None else i]["prompt"] for i in columns["Row Id"]]
+
+
+def test_a_larger_steps_resumes_bit_for_bit_and_nothing_compiles_after_the_first_step(finished, again, tmp_path, caplog):
+    again(steps=2)
+    with (tmp_path / "run/metrics.jsonl").open("a") as log:  # as a killed run leaves it
+        log.write('{"step": 2, "loss": 1.0}\n{"step": 3, "lo')
+    again()
+    assert outcome(tmp_path / "run") == outcome(finished.out)
+
+    compiled = []
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        count = dict.fromkeys((1, 3), lambda: compiled.append(caplog.text.count("Compiling")))
+        again(out=tmp_path / "other", reward=scripted(count))
+    assert compiled[0] == compiled[1] > 0
+
+
+def test_one_device_gives_the_run_of_four_and_resumes_it(finished, again, tmp_path, request):
+    again(steps=1)
+    request.getfixturevalue("one_device")
+    for one, four in zip(again(), read_jsonl(finished.out / "metrics.jsonl"), strict=True):
+        assert one | {"step_seconds": 0} == approx(four | {"step_seconds": 0}, rel=1e-3, abs=1e-4)
+
+
+def test_work_done_before_a_failing_reward_or_a_signal_is_kept(finished, again, tmp_path):
+    with pytest.raises(UserError, match=r"raised ZeroDivisionError at .*test_ppo_run.py, line \d+"):
+        again(reward=scripted({1: lambda: 1 / 0}))
+    with pytest.raises(KeyboardInterrupt):
+        again(reward=scripted({0: lambda: os.kill(os.getpid(), signal.SIGTERM)}))
+    rest = scripted()
+    again(reward=rest)
+    assert len(rest.calls) == 2
+    assert outcome(tmp_path / "run") == outcome(finished.out)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"kl_coef": 0.1}, r"its --kl-coef is 0.2, not 0.1"),
+        ({"data": datasets.Dataset.from_dict({"prompt": ["Other"]})}, "its --data, .* had other contents"),
+    ],
+)
+def test_a_different_run_is_refused_and_left_whole(finished, again, changes, message):
+    before = outcome(finished.out), (finished.out / "config.json").read_text()
+    with pytest.raises(UserError, match=message):
+        again(out=finished.out, **changes)
+    assert (outcome(finished.out), (finished.out / "config.json").read_text()) == before
+
+
+def test_a_folder_of_other_files_or_of_a_live_run_is_refused(again, tiny_model, tmp_path):
+    with pytest.raises(UserError, match="not a run's"):
+        again(out=tiny_model)
+    with FileLock(tmp_path / "run/.lock"), pytest.raises(UserError, match="in use"):
+        again()
+
+
+def test_a_damaged_checkpoint_is_named(finished, again, tmp_path):
+    shutil.copytree(finished.out, tmp_path / "run")
+    for path in (tmp_path / "run/checkpoints/4").rglob("d/*"):
+        path.write_bytes(b"")
+    with pytest.raises(UserError, match=r"Cannot read the checkpoint .*4"):
+        again(steps=5)
+
+
+def test_held_out_prompts_are_scored_once_each(finished, again, tmp_path):
+    shutil.copytree(finished.out, tmp_path / "run")
+
+    def reward(prompts, responses, row_id):
+        return [i or 0 for i in row_id]
+
+    assert again(eval_data=finished.data, reward=reward)[-1]["eval_reward"] == approx(45 / 11)
+
+
+@pytest.mark.parametrize("devices", ["one", "four"])
+def test_debug_checks_pass_on_a_healthy_run(finished, again, devices, request):
+    if devices == "one":
+        request.getfixturevalue("one_device")
+    assert again(debug=True, steps=1)[0]["loss"] == approx(read_jsonl(finished.out / "metrics.jsonl")[0]["loss"], abs=1e-4)
+
+
+def test_a_negative_kl_warns_only_beyond_four_standard_errors():
+    metrics = {"kl": np.float32(-0.07), "kl_exact": 0.012, "response_length": 16}
+    assert kl_alarm(metrics | {"kl_stderr": 0.05}) is None
+    assert "exact KL is 0.012" in kl_alarm(metrics | {"kl_stderr": 0.01})
