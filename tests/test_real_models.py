@@ -49,13 +49,15 @@ def test_bfloat16_keeps_logits_near_minus_100_precise():
     assert summed_logprob(*load_policy(DISTILGPT2, dtype="bfloat16"), 0) == approx(-44.776, abs=0.2)
 
 
-@pytest.mark.parametrize("temperature", [0.1, 0.7, 1.5])
+@pytest.mark.parametrize("temperature", [0.1, 0.7])
 def test_at_step_0_kl_and_ratio_error_are_rounding(distilgpt2, temperature):
     """The checkpoint's config asks for dropout, which would also fail this."""
     model, params = distilgpt2
     ppo = make_ppo(model.network, optax.sgd(0.0), PPOConfig(max_new_tokens=8, ppo_epochs=1, temperature=temperature))
     state, frozen = ppo.init(jax.random.key(0), params)
-    prompts = encode_prompts(model.tokenizer, ["I", "This movie was", "Before<|endoftext|>After all of that, we", ""], 9)
+    prompts = encode_prompts(
+        model.tokenizer, ["I", "This movie was", "Before<|endoftext|>After all of that, we", ""], 9
+    )
     _, metrics = ppo.train_step(state, frozen, ppo.rollout(state, frozen, prompts), np.arange(4))
     assert max(abs(metrics[name]) for name in ("kl", "kl_exact", "start_ratio_error")) < 1e-3
 

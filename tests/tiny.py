@@ -17,10 +17,16 @@ EOS = 0
 
 
 @cache
-def tiny_gpt2(vocab_size=11, layers=2, max_positions=32, spread=8, **settings):
+def tiny_gpt2(vocab_size=11, layers=1, max_positions=32, spread=8, **settings):
     """A policy and its weights, which are scaled by `spread` so that its choices depend on their context."""
     config = GPT2Config(
-        vocab_size=vocab_size, max_positions=max_positions, hidden_size=16, inner_size=32, layers=layers, heads=2, **settings
+        vocab_size=vocab_size,
+        max_positions=max_positions,
+        hidden_size=16,
+        inner_size=32,
+        layers=layers,
+        heads=2,
+        **settings,
     )
     params = jax.jit(init_gpt2, static_argnums=1)(jax.random.key(0), config)
     return gpt2_policy(config, (EOS,)), jax.tree.map(lambda x: x * spread if x.ndim == 2 else x, params)
@@ -34,7 +40,9 @@ def tiny_tokenizer():
 
     bpe = ByteLevelBPETokenizer()
     bpe.train([str(OPENERS / "train.txt")], vocab_size=320, special_tokens=["<|endoftext|>"], show_progress=False)
-    return PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, bos_token="<|endoftext|>", eos_token="<|endoftext|>")
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bpe._tokenizer, bos_token="<|endoftext|>", eos_token="<|endoftext|>"
+    )
 
 
 def save_tiny_model(folder):
@@ -45,9 +53,35 @@ def save_tiny_model(folder):
     tokenizer = tiny_tokenizer()
     policy, params = tiny_gpt2(len(tokenizer), layers=1, max_positions=64, spread=4)
     config = transformers.GPT2Config(
-        vocab_size=len(tokenizer), n_positions=64, n_embd=16, n_inner=32, n_layer=1, n_head=2, bos_token_id=EOS, eos_token_id=EOS
+        vocab_size=len(tokenizer),
+        n_positions=64,
+        n_embd=16,
+        n_inner=32,
+        n_layer=1,
+        n_head=2,
+        bos_token_id=EOS,
+        eos_token_id=EOS,
     )
     export_model(folder, Pretrained(policy, tokenizer, config), params)
+    return folder
+
+
+def save_tiny_judge(folder):
+    """A DistilBERT classifier whose vocabulary is far smaller than the tiny policy's."""
+    import transformers
+
+    from rlhfjax.hub import Pretrained, export_model
+    from rlhfjax.hub.architectures import ARCHITECTURES
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "film", "is"]
+    tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)})
+    labels = ("NEGATIVE", "POSITIVE")
+    sizes = {"vocab_size": len(words), "max_position_embeddings": 32, "dim": 8, "hidden_dim": 8, "n_heads": 2}
+    config = transformers.DistilBertConfig(**sizes, n_layers=1, id2label=dict(enumerate(labels)))
+    distilbert = ARCHITECTURES["distilbert"]
+    ours = distilbert.config(config)
+    params = jax.jit(lambda key: distilbert.init(key, ours, 2))(jax.random.key(0))
+    export_model(folder, Pretrained(distilbert.classifier(ours, labels), tokenizer, config), params)
     return folder
 
 

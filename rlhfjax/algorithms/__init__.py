@@ -1,7 +1,28 @@
 """Each algorithm is a bundle of pure functions, as an optax optimiser is."""
 
-from rlhfjax.algorithms.ppo import PPO, PPOState, Rollout, make_ppo
+from rlhfjax.algorithms.dpo import DPOConfig, make_dpo
+from rlhfjax.algorithms.kto import KTOConfig, make_kto
+from rlhfjax.algorithms.offline import Batch
+from rlhfjax.algorithms.ppo import PPOState, Rollout, make_ppo
 from rlhfjax.algorithms.ppo_config import PPOConfig
+from rlhfjax.algorithms.reward import RewardConfig, make_reward
+from rlhfjax.algorithms.sft import SFTConfig, make_sft
 from rlhfjax.algorithms.state import Frozen, TrainState
 
-__all__ = ["PPO", "Frozen", "PPOConfig", "PPOState", "Rollout", "TrainState", "make_ppo"]
+__all__ = [
+    "Batch",
+    "DPOConfig",
+    "Frozen",
+    "KTOConfig",
+    "PPOConfig",
+    "PPOState",
+    "RewardConfig",
+    "Rollout",
+    "SFTConfig",
+    "TrainState",
+    "make_dpo",
+    "make_kto",
+    "make_ppo",
+    "make_reward",
+    "make_sft",
+]

@@ -59,7 +59,7 @@ class Experience(struct.PyTreeNode):
 @dataclass(frozen=True)
 class PPO:
     init: Callable[..., tuple[PPOState, Frozen]]
-    """(key, params) -> state, frozen."""
+    """(key, params, base=None) -> state, frozen."""
     rollout: Callable[[PPOState, Frozen, Prompts], Rollout]
     train_step: Callable[[PPOState, Frozen, Rollout, Any], tuple[PPOState, Metrics]]
     """(state, frozen, a rollout of that state, scores `[B]` or `[B, T]`) -> state, metrics."""
@@ -94,16 +94,16 @@ class _Steps:
     config: PPOConfig
     axis_name: str | None
 
-    def init(self, key: jax.Array, params: Params) -> tuple[PPOState, Frozen]:
+    def init(self, key: jax.Array, params: Params, base: Params = None) -> tuple[PPOState, Frozen]:
         value_head = {"kernel": jnp.zeros(self.policy.hidden_size, jnp.float32), "bias": jnp.zeros((), jnp.float32)}
         fields = initial_fields(key, {"model": params, "value_head": value_head}, self.optimizer)
         state = PPOState(**fields, kl_coef=jnp.float32(self.config.kl_coef), score_moments=Moments.empty())
-        return state, Frozen(reference=params)
+        return state, Frozen(reference=params, base=base)
 
     def rollout(self, state: PPOState, frozen: Frozen, prompts: Prompts) -> Rollout:
         rows = self._own_part(jnp.arange(row_count(prompts) * device_count(self.axis_name)))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(_step_key(state, SAMPLING_STREAM), rows)
-        responses = generate(self.policy, state.params["model"], keys, prompts, self.config)
+        responses = generate(self.policy, frozen.under(state.params["model"]), keys, prompts, self.config)
         return Rollout(**vars(responses), values=jnp.where(responses.mask, _values(state.params, responses.hidden), 0))
 
     def train_step(
@@ -129,7 +129,7 @@ class _Steps:
         experience = self._experience(rollout, core.token_rewards(shaped, kl, mask, kl_coef=state.kl_coef))
         metrics = {**self._rollout_metrics(experience, scores, kl, measured), "kl_coef": state.kl_coef}
         with jax.named_scope("epochs"):
-            state, loss_metrics = self._epochs(state, experience)
+            state, loss_metrics = self._epochs(state, frozen, experience)
 
         kl_coef = state.kl_coef
         if c.kl_target is not None:
@@ -162,17 +162,17 @@ class _Steps:
 
     def _measure(self, params: Params, frozen: Frozen, rollout: Rollout) -> PerToken:
         """The reference pass. The policy's states are the sampler's own, and are only projected again."""
+        weights, reference = frozen.under(params["model"]), frozen.under(frozen.reference)
 
         def compare(tokens: jax.Array, hidden: jax.Array, ref_hidden: jax.Array, **policy: Any) -> PerToken:
-            logits = self.policy.logits(params["model"], hidden)
-            ref_logits = self.policy.logits(frozen.reference, ref_hidden)
+            logits, ref_logits = self.policy.logits(weights, hidden), self.policy.logits(reference, ref_hidden)
             return {
                 "ref_logprob": core.token_logprobs(ref_logits, tokens, **{**policy, "allowed": None}),
                 "kl_exact": core.kl_exact(logits, ref_logits, **policy),
                 "entropy": core.token_entropy(logits, **policy),
             }
 
-        ref_hidden = response_hidden(self.policy, frozen.reference, rollout.prompts, rollout.tokens, rollout.lengths)
+        ref_hidden = response_hidden(self.policy, reference, rollout.prompts, rollout.tokens, rollout.lengths)
         return self._map_tokens(compare, rollout, rollout.hidden, ref_hidden)
 
     def _shape_scores(self, scores: jax.Array, rollout: Rollout, moments: Moments) -> tuple[jax.Array, Moments]:
@@ -221,14 +221,16 @@ class _Steps:
             "response_length": row_mean(rollout.lengths),
         }
 
-    def _forward(self, params: Params, experience: Experience) -> PerToken:
+    def _forward(self, frozen: Frozen, params: Params, experience: Experience) -> PerToken:
+        weights = frozen.under(params["model"])
+
         def score(tokens: jax.Array, hidden: jax.Array, **policy: Any) -> PerToken:
-            logits = self.policy.logits(params["model"], hidden)
+            logits = self.policy.logits(weights, hidden)
             entropy = {"entropy": core.token_entropy(logits, **policy)} if self.config.entropy_coef else {}
             return {"logprobs": core.token_logprobs(logits, tokens, **policy), **entropy}
 
         rollout = experience.rollout
-        hidden = response_hidden(self.policy, params["model"], rollout.prompts, rollout.tokens, rollout.lengths)
+        hidden = response_hidden(self.policy, weights, rollout.prompts, rollout.tokens, rollout.lengths)
         return {**self._map_tokens(score, rollout, hidden), "values": _values(params, hidden)}
 
     def _objective(self, new: PerToken, experience: Experience, axis_name: str | None) -> Objective:
@@ -260,9 +262,9 @@ class _Steps:
         }
         return Objective(loss, policy.count, metrics)
 
-    def _epochs(self, state: PPOState, experience: Experience) -> tuple[PPOState, Metrics]:
+    def _epochs(self, state: PPOState, frozen: Frozen, experience: Experience) -> tuple[PPOState, Metrics]:
         """Every epoch cuts its minibatches from one permutation of the global batch."""
-        c = self.config
+        c, forward = self.config, partial(self._forward, frozen)
         experience = experience.replace(rollout=experience.rollout.replace(hidden=None))  # too large to gather
         if self.axis_name is not None:
             experience = jax.lax.all_gather(experience, self.axis_name, tiled=True)
@@ -274,7 +276,7 @@ class _Steps:
         def update(carry: tuple[PPOState, jax.Array, jax.Array, Metrics]) -> tuple[Any, ...]:
             state, done, _, history = carry
             rows = jax.tree.map(lambda x: x[minibatches[done]], experience)
-            grads, objective = summed_gradient(self._forward, self._objective, state.params, rows, c, self.axis_name)
+            grads, objective = summed_gradient(forward, self._objective, state.params, rows, c, self.axis_name)
             stop = objective.metrics["approx_kl"] > (c.early_stop_kl or jnp.inf)
             spike = objective.metrics["ratio"] > (c.ratio_threshold or jnp.inf)
             state, metrics = apply_gradient(state, grads, objective, self.optimizer, c, wanted=~stop & ~spike)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
+from rlhfjax.models.lora import overlay
 from rlhfjax.models.policy import Params
 
 Metrics = dict[str, jax.Array]
@@ -28,6 +29,12 @@ class TrainState(struct.PyTreeNode):
 class Frozen(struct.PyTreeNode):
     reference: Params = None
     """The model's trained weights as they started, if the algorithm needs them."""
+    base: Params = None
+    """With LoRA, the weights under the adapter. Policy and reference share them."""
+
+    def under(self, trained: Params) -> Params:
+        """The whole model's weights, given its trained ones."""
+        return overlay(self.base, trained)
 
 
 def initial_fields(key: jax.Array, params: Params, optimizer: optax.GradientTransformation) -> dict[str, Any]:

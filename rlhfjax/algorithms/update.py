@@ -31,8 +31,8 @@ class UpdateConfig:
 
 class Objective(NamedTuple):
     loss: jax.Array
-    count: jax.Array
-    """The tokens or rows that `loss` is the mean of."""
+    weight: jax.Array
+    """How many tokens or rows `loss` is the mean of."""
     metrics: Metrics
 
 
@@ -80,15 +80,15 @@ def summed_gradient(
     config: UpdateConfig,
     axis_name: str | None,
 ) -> tuple[Params, Objective]:
-    """The gradient of loss * count over the global batch, and that `objective(forward(params, rows), rows)`.
+    """The gradient of loss * weight over the global batch, and that `objective(forward(params, rows), rows)`.
 
     This sums over microbatches and devices, and `apply_gradient` divides once: short rows weigh the same in any split.
     """
 
     def summed_loss(params: Params, rows: Rows) -> tuple[jax.Array, Rows]:
         outputs = forward(params, rows)
-        loss, count, _ = objective(outputs, rows, None)
-        return loss * count, outputs
+        loss, weight, _ = objective(outputs, rows, None)
+        return loss * weight, outputs
 
     def accumulate(total: Params, rows: Rows) -> tuple[Params, Rows]:
         grads, outputs = jax.grad(summed_loss, has_aux=True)(params, rows)
@@ -115,7 +115,7 @@ def apply_gradient(
 ) -> tuple[State, Metrics]:
     """Updates the weights. An update that is unwanted, empty or not finite changes nothing, and is counted."""
     # Dot products and a late division, so that no squared or scaled copy of the gradient is ever stored.
-    scale = 1 / jnp.maximum(objective.count, 1)
+    scale = 1 / jnp.maximum(objective.weight, 1)
     norm = scale * jnp.sqrt(sum(jnp.vdot(g, g, precision="highest") for g in jax.tree.leaves(summed_grads)))
     if config.max_grad_norm is not None:
         scale *= jnp.minimum(1, config.max_grad_norm / norm)
@@ -125,7 +125,7 @@ def apply_gradient(
         params = optax.apply_updates(state.params, changes)
         return state.replace(params=params, opt_state=opt_state, updates=state.updates + 1)
 
-    applied = wanted & (objective.count > 0) & jnp.isfinite(objective.loss) & jnp.isfinite(norm)
+    applied = wanted & (objective.weight > 0) & jnp.isfinite(objective.loss) & jnp.isfinite(norm)
     # A cond updates in place; selecting between old and new arrays would keep copies of Adam's moments.
     state = jax.lax.cond(applied, update, lambda state: state, state)
     return state, {"loss": objective.loss, "grad_norm": norm, "skipped": (~applied).astype(int), **objective.metrics}

@@ -9,7 +9,11 @@ from rlhfjax.errors import UserError
 
 COMMANDS = {
     "demo": "watch distilgpt2 learn to write positive reviews",
+    "sft": "fine-tune on completions, conversations or plain text",
+    "reward": "train a reward model on preference pairs",
     "ppo": "train a policy against a reward",
+    "kto": "train a policy on completions labelled good or bad",
+    "dpo": "train a policy on preference pairs",
     "generate": "sample from a model or a run",
     "report": "write a run's report.html again",
 }
@@ -39,4 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         say("rlhfjax: stopped. The same command resumes a run from its last checkpoint.")
         return 130
+    except BrokenPipeError:  # as under `| head`; the flush at exit would fail once more
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return 0

@@ -6,15 +6,15 @@ from typing import Any
 
 import tyro
 
+from rlhfjax import training
 from rlhfjax.cli.demo import DemoSettings, run_demo
 from rlhfjax.cli.flags import parse
 from rlhfjax.errors import require, require_positive
-from rlhfjax.training import GenerateSettings, PPOSettings, generate_text, train_ppo, write_report
 from rlhfjax.training.console import printable
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateFlags(GenerateSettings):
+class GenerateFlags(training.GenerateSettings):
     """Sample from a model or a run."""
 
     prompt: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
@@ -35,15 +35,19 @@ def _generate(flags: GenerateFlags) -> None:
     require(flags.prompt, "Give the text to continue with --prompt.")
     require_positive(flags, "samples")
     prompts = [prompt for prompt in flags.prompt for _ in range(flags.samples)]
-    pairs = zip(prompts, generate_text(flags, prompts), strict=True)
+    pairs = zip(prompts, training.generate_text(flags, prompts), strict=True)
     print(printable("\n\n".join(response.strip() if flags.chat else prompt + response for prompt, response in pairs)))
 
 
 _COMMANDS: dict[str, tuple[type, Callable[[Any], object]]] = {
     "demo": (DemoSettings, run_demo),
-    "ppo": (PPOSettings, train_ppo),
+    "sft": (training.SFTSettings, training.train_sft),
+    "reward": (training.RewardSettings, training.train_reward),
+    "ppo": (training.PPOSettings, training.train_ppo),
+    "kto": (training.KTOSettings, training.train_kto),
+    "dpo": (training.DPOSettings, training.train_dpo),
     "generate": (GenerateFlags, _generate),
-    "report": (ReportFlags, lambda flags: print(write_report(flags.run))),
+    "report": (ReportFlags, lambda flags: print(training.write_report(flags.run))),
 }
 
 

@@ -42,7 +42,12 @@ def parse(kind: type[Settings], command: str, flags: list[str]) -> Settings:
     if found.config is not None:
         flags = _file_flags(Path(found.config).expanduser(), kind, flags) + flags
     description = f"{kind.__doc__} --config FILE reads flags from TOML, JSON or a run's config.json."
-    return tyro.cli(kind, prog=f"rlhfjax {command}", description=description, args=flags, registry=_registry)
+    # tyro would catch the settings' own errors and print them inside its usage text.
+    unchecked = type(kind.__name__, (kind,), {"__post_init__": lambda _: None})
+    parsed: Any = tyro.cli(
+        unchecked, prog=f"rlhfjax {command}", description=description, args=flags, registry=_registry
+    )
+    return kind(**vars(parsed))
 
 
 def _file_flags(path: Path, kind: Any, given: list[str]) -> list[str]:

@@ -48,3 +48,8 @@ class PairLossAux(LossAux):
     chosen_reward: jax.Array
     rejected_reward: jax.Array
     margin: jax.Array
+
+
+def statistics(aux: LossAux) -> dict[str, jax.Array]:
+    """The fields that are particular to a loss."""
+    return {name: value for name, value in vars(aux).items() if name not in ("unreduced", "count")}

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import datasets
 import pyarrow as pa
@@ -15,7 +15,7 @@ from rlhfjax.data.json_files import json_records
 from rlhfjax.data.text_files import Record, plain_records
 from rlhfjax.errors import UserError, first_line, require
 
-Source = str | Path | datasets.Dataset
+Source: TypeAlias = str | Path | datasets.Dataset
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 TRAIN_SPLITS, EVAL_SPLITS = ("train",), ("validation", "test", "dev")
 

@@ -36,7 +36,7 @@ class Encoder(Protocol):
         """The row as text again, with what is trained on between TRAINED_MARKS."""
 
 
-TRAINED_MARKS = "⟦⟧"
+TRAINED_MARKS = "⟦", "⟧"
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,14 @@ from rlhfjax.hub.architectures import ARCHITECTURES
 from rlhfjax.hub.files import WEIGHTS
 from rlhfjax.hub.load import Pretrained
 from rlhfjax.models import Policy
+from rlhfjax.models.lora import merge_lora
 from rlhfjax.models.policy import Params
 
 VALUE_HEAD = "value_head.safetensors"
 
 
 def export_model(folder: str | Path, model: Pretrained[Any], params: Params, value_head: Params = None) -> None:
-    """Writes a folder that transformers and `load_policy` or `load_classifier` both open."""
+    """Writes a folder that transformers and `load_policy` or `load_classifier` both open. Adapters are merged in."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     architecture = ARCHITECTURES[model.config.model_type]
@@ -39,7 +40,7 @@ def export_model(folder: str | Path, model: Pretrained[Any], params: Params, val
     model.tokenizer.save_pretrained(folder)
 
     tensors = {}
-    for path, weight in flatten_dict(params).items():
+    for path, weight in flatten_dict(merge_lora(params)).items():
         name, transposed = architecture.stored_as(path)
         tensors[name] = np.ascontiguousarray(np.asarray(weight).T if transposed else weight)
     save_file(tensors, folder / WEIGHTS, {"format": "pt"})

@@ -81,7 +81,7 @@ class Checkpoint:
     def tensor_files(self) -> dict[str, Path]:
         """Which file holds each tensor."""
         shards = [] if (self.folder / WEIGHTS).exists() else self.json(WEIGHTS_INDEX).get("weight_map", {}).values()
-        found = {}
+        found: dict[str, Path] = {}
         for path in map(self._weights_file, sorted(set(shards)) or [WEIGHTS]):
             with reading(path), safe_open(path, "np") as tensors:
                 found |= dict.fromkeys(tensors.keys(), path)

@@ -17,10 +17,10 @@ from rlhfjax.hub.architectures import ARCHITECTURES, Architecture
 from rlhfjax.hub.files import Checkpoint, read_tensor, reading
 from rlhfjax.models import Classifier, Policy
 from rlhfjax.models.layers import INITIAL_WEIGHTS
+from rlhfjax.models.lora import HEAD_MODULES
 from rlhfjax.models.policy import Params
 
 Network = TypeVar("Network", Policy, Classifier)
-HEAD_MODULES = ("pooler", "score")
 
 
 @dataclass(frozen=True)

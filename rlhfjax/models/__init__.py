@@ -1,6 +1,8 @@
-"""Flax Linen networks behind a small protocol of pure functions, and generation."""
+"""Flax Linen networks behind a small protocol of pure functions, generation and adapters."""
 
 from rlhfjax.models.generation import Prompts, Responses, Sampling, generate
+from rlhfjax.models.lora import init_lora
 from rlhfjax.models.policy import Classifier, Policy
+from rlhfjax.models.sequences import Budget, Sequences
 
-__all__ = ["Classifier", "Policy", "Prompts", "Responses", "Sampling", "generate"]
+__all__ = ["Budget", "Classifier", "Policy", "Prompts", "Responses", "Sampling", "Sequences", "generate", "init_lora"]

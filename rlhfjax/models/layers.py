@@ -24,7 +24,7 @@ INITIAL_WEIGHTS = nn.initializers.normal(0.02)
 
 
 class Linear(nn.Module):
-    """x @ kernel + bias."""
+    """x @ kernel + bias, plus x @ lora_down @ lora_up if the weights hold an adapter."""
 
     features: int
     dtype: DTypeLike = jnp.float32
@@ -35,6 +35,9 @@ class Linear(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
         x = x.astype(self.dtype)
         y = x @ kernel.astype(self.dtype)
+        if self.has_variable("params", "lora_down"):
+            adapter = self.variables["params"]
+            y += x @ adapter["lora_down"].astype(self.dtype) @ adapter["lora_up"].astype(self.dtype)
         return y + bias.astype(self.dtype)
 
 

@@ -1,6 +1,9 @@
 """Whole runs from Python, and the pieces that a loop of your own needs to work with text."""
 
+from rlhfjax.training.batches import encode_batch
 from rlhfjax.training.classifier_reward import ClassifierReward
+from rlhfjax.training.offline import train_dpo, train_kto, train_reward, train_sft
+from rlhfjax.training.offline_settings import DPOSettings, KTOSettings, RewardSettings, SFTSettings
 from rlhfjax.training.ppo import PPOSettings, train_ppo
 from rlhfjax.training.report import write_report
 from rlhfjax.training.runtime import enable_compilation_cache
@@ -9,12 +12,21 @@ from rlhfjax.training.text import decode_rollout, encode_prompts
 
 __all__ = [
     "ClassifierReward",
+    "DPOSettings",
     "GenerateSettings",
+    "KTOSettings",
     "PPOSettings",
+    "RewardSettings",
+    "SFTSettings",
     "decode_rollout",
     "enable_compilation_cache",
+    "encode_batch",
     "encode_prompts",
     "generate_text",
+    "train_dpo",
+    "train_kto",
     "train_ppo",
+    "train_reward",
+    "train_sft",
     "write_report",
 ]

@@ -3,50 +3,27 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import jax
-import optax
 
 from rlhfjax.algorithms.state import Metrics
 from rlhfjax.training.checkpoints import Checkpoints
 from rlhfjax.training.console import progress, say
+from rlhfjax.training.job import Job, Record
 from rlhfjax.training.report import write_report
 from rlhfjax.training.run_folder import METRICS, SAMPLES, RunFolder, read_log
-from rlhfjax.training.runtime import releasing_compiler_memory
+from rlhfjax.training.runtime import enable_compilation_cache, releasing_compiler_memory
 from rlhfjax.training.settings import RunSettings
 
-Record = dict[str, Any]
 
-
-class Job(Protocol):
-    """An algorithm with its model and data."""
-
-    steps: int
-    schedule: optax.Schedule
-    digests: dict[str, str]
-    """Of the settings that name contents: a run resumes only on the same ones."""
-    headline: tuple[str, ...]
-    """The metrics beside the progress bar."""
-
-    def fresh_state(self) -> Any: ...
-
-    def start(self, step: int) -> None:
-        """Called once, with the step that the run starts or resumes at."""
-
-    def step(self, state: Any, step: int) -> tuple[Any, Metrics, list[Record]]:
-        """The next state, its metrics and any samples. An error must come before `state` is donated."""
-
-    def evaluate(self, state: Any) -> Metrics: ...
-
-    def export(self, state: Any, folder: Path) -> None: ...
-
-
-def run(settings: RunSettings, folder: RunFolder, job: Job) -> list[Record]:
-    """Trains up to `job.steps`, from the folder's checkpoint if it has one. Returns the lines of metrics.jsonl."""
+def run(settings: RunSettings, make_job: Callable[[], Job]) -> list[Record]:
+    """Trains to the last step, from the folder's checkpoint if it has one. Returns the lines of metrics.jsonl."""
+    folder = RunFolder(settings)
+    enable_compilation_cache()
+    job = make_job()
     with folder.claimed(job.digests), releasing_compiler_memory():
         checkpoints = Checkpoints(folder.path / "checkpoints")
         state = checkpoints.restore(job.fresh_state())
@@ -54,7 +31,7 @@ def run(settings: RunSettings, folder: RunFolder, job: Job) -> list[Record]:
         folder.rewind(start)
         if start:
             say(f"Resuming at step {start}." if start < job.steps else f"This run has its {start} steps already.")
-        job.start(start)
+        job.start(state)
 
         def evaluate() -> None:
             metrics = {f"eval_{name}": value for name, value in _on_host(job.evaluate(state)).items()}

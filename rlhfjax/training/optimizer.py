@@ -10,9 +10,9 @@ from rlhfjax.errors import UserError, require
 from rlhfjax.training.settings import RunSettings
 
 
-def make_schedule(settings: RunSettings, peak: float, steps: int, updates_per_step: int = 1) -> optax.Schedule:
+def make_schedule(settings: RunSettings, steps: int, updates_per_step: int) -> optax.Schedule:
     """The rate at each update. No update has the rate 0, which would waste its batch."""
-    warmup = settings.warmup_steps * updates_per_step
+    peak, warmup = settings.peak_rate, settings.warmup_steps * updates_per_step
     remaining = max(steps * updates_per_step - warmup, 1)
     after_warmup = {
         "constant": optax.constant_schedule(peak),

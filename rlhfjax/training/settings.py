@@ -12,8 +12,8 @@ from rlhfjax.errors import require, require_between, require_not_negative, requi
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(DataOptions, UpdateConfig):
-    command: ClassVar[str]
+class _Places:
+    """A class of their own, so that they come first in --help."""
 
     model: str | Path
     """A hub name, a model's folder or a run folder."""
@@ -24,6 +24,12 @@ class RunSettings(DataOptions, UpdateConfig):
     eval_data: Source | None = None
     """Held-out data, evaluated after the last step."""
 
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(DataOptions, UpdateConfig, _Places):
+    command: ClassVar[str]
+    usual_rate: ClassVar[float]
+
     steps: int | None = None
     """Batches to train on. Overrides --epochs."""
     epochs: float = 1.0
@@ -32,7 +38,7 @@ class RunSettings(DataOptions, UpdateConfig):
     """Rows a step, over all devices."""
 
     learning_rate: float | None = None
-    """The peak rate; none takes the algorithm's own."""
+    """The peak rate; none takes the algorithm's own, times 10 with LoRA."""
     optimizer: str = "adam"
     """An optax optimiser, such as adam, adamw, adafactor, lion or sgd."""
     weight_decay: float = 0.0
@@ -42,6 +48,8 @@ class RunSettings(DataOptions, UpdateConfig):
     warmup_steps: int = 0
     """Steps over which the rate rises to its peak."""
 
+    lora_rank: int = 0
+    """Train low-rank adapters of this rank, and not the weights themselves; 0 trains the weights."""
     seed: int = 0
     """Decides the order of the rows, the samples and any new weights."""
     dtype: Literal["float32", "bfloat16"] = "float32"
@@ -56,13 +64,17 @@ class RunSettings(DataOptions, UpdateConfig):
     """Check masks, token ids and finiteness inside each step. Slower."""
 
     def __post_init__(self) -> None:
-        UpdateConfig.__post_init__(self)
+        super().__post_init__()
         require_positive(self, "steps", "epochs", "batch_size", "checkpoint_every", "eval_every")
-        require_not_negative(self, "learning_rate", "weight_decay", "warmup_steps")
+        require_not_negative(self, "learning_rate", "weight_decay", "warmup_steps", "lora_rank")
         require_between(self, 0, 2**32 - 1, "seed")
         require(self.dtype in ("float32", "bfloat16"), f"--dtype must be float32 or bfloat16, not {self.dtype!r}.")
         require(self.schedule in ("constant", "linear", "cosine"), "--schedule must be constant, linear or cosine.")
         require(self.eval_data is not None or not self.eval_every, "--eval-every needs --eval-data.")
+
+    @property
+    def peak_rate(self) -> float:
+        return self.usual_rate * (10 if self.lora_rank else 1) if self.learning_rate is None else self.learning_rate
 
     def total_steps(self, rows: int) -> int:
         return self.steps or math.ceil(self.epochs * rows / self.batch_size)

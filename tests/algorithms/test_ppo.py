@@ -15,7 +15,15 @@ from rlhfjax.algorithms import Frozen, PPOConfig, make_ppo
 from rlhfjax.errors import UserError
 from rlhfjax.models import scoring
 from rlhfjax.parallel import pmap_algorithm
-from tests.tiny import assert_replicas_agree, assert_same_gradient, flat, full_logits, ragged_prompts, recording, tiny_gpt2
+from tests.tiny import (
+    assert_replicas_agree,
+    assert_same_gradient,
+    flat,
+    full_logits,
+    ragged_prompts,
+    recording,
+    tiny_gpt2,
+)
 
 ROWS, T = 16, 6
 PROMPTS = ragged_prompts(ROWS)
@@ -59,7 +67,10 @@ def step(ppo, moved=True, scores=SCORES, edit=lambda rollout: rollout, prompts=P
 
 def sequences(rollout):
     for row in range(ROWS):
-        yield PROMPTS.tokens[row][PROMPTS.mask[row]].tolist(), np.asarray(rollout.tokens)[row, : rollout.lengths[row]].tolist()
+        yield (
+            PROMPTS.tokens[row][PROMPTS.mask[row]].tolist(),
+            np.asarray(rollout.tokens)[row, : rollout.lengths[row]].tolist(),
+        )
 
 
 def test_the_gradient_and_metrics_match_a_plain_loop():

@@ -18,7 +18,9 @@ REWARDS = np.random.default_rng(0).normal(0, 0.8, len(RESPONSES))
 
 
 def distribution(policy, params):
-    logprobs = [log_softmax(full_logits(policy, params, PROMPT + list(r)), -1)[range(len(r)), r].sum() for r in RESPONSES]
+    logprobs = [
+        log_softmax(full_logits(policy, params, PROMPT + list(r)), -1)[range(len(r)), r].sum() for r in RESPONSES
+    ]
     assert abs(np.exp(logprobs).sum() - 1) < 1e-6
     return np.exp(logprobs)
 
@@ -32,7 +34,9 @@ def distance_from_optimum(kl_penalty):
     for response, reward in zip(RESPONSES, REWARDS, strict=True):
         by_tokens[response] = reward
 
-    config = PPOConfig(max_new_tokens=T, ppo_epochs=1, kl_penalty=kl_penalty, kl_coef=KL_COEF, kl_target=None, gamma=1.0)
+    config = PPOConfig(
+        max_new_tokens=T, ppo_epochs=1, kl_penalty=kl_penalty, kl_coef=KL_COEF, kl_target=None, gamma=1.0
+    )
     ppo = make_ppo(policy, optax.adam(optax.cosine_decay_schedule(0.01, STEPS)), config)
     state, frozen = ppo.init(jax.random.key(0), params)
     prompts = Prompts(np.tile(PROMPT, (ROWS, 1)), np.ones((ROWS, 1), bool))

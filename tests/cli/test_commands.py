@@ -8,7 +8,7 @@ from rlhfjax.cli import main
 from rlhfjax.cli.flags import parse
 from rlhfjax.training import PPOSettings, loop
 from rlhfjax.training.console import printable
-from tests.tiny import DISTILGPT2, read_jsonl, write_jsonl
+from tests.tiny import DISTILGPT2, read_jsonl, save_tiny_judge, write_jsonl
 
 REQUIRED = ["--model", "m", "--data", "d", "--out", "o", "--reward", "r"]
 
@@ -78,7 +78,12 @@ def test_none_and_trls_spellings():
     ("name", "text"),
     [
         ("a.toml", 'kl-coef = 0.5\nseed = 3\nwhiten_advantages = false\nstop_tokens = [1, 2]\nkl_target = "none"'),
-        ("a.json", json.dumps({"kl_coef": 0.5, "seed": 3, "whiten_advantages": False, "stop_tokens": [1, 2], "kl_target": None})),
+        (
+            "a.json",
+            json.dumps(
+                {"kl_coef": 0.5, "seed": 3, "whiten_advantages": False, "stop_tokens": [1, 2], "kl_target": None}
+            ),
+        ),
     ],
 )
 def test_flags_override_a_config_file(tmp_path, name, text):
@@ -93,7 +98,9 @@ def test_escape_codes_are_shown_and_not_obeyed():
 
 def test_the_demo_gives_a_classifier_text_from_another_vocabulary(tiny_model, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("rlhfjax.cli.demo.SAMPLES_EACH", 1)
-    flags = "--steps 1 --batch-size 4 --minibatch-size 4 --max-new-tokens 2"
+    flags = (
+        f"--steps 1 --batch-size 4 --minibatch-size 4 --max-new-tokens 2 --reward {save_tiny_judge(tmp_path / 'judge')}"
+    )
     assert main(["demo", "--model", str(tiny_model), "--out", str(tmp_path / "run"), *flags.split()]) == 0
     assert re.search(r"Before: \d+% of 50 samples are positive.*After: ", capsys.readouterr().out, re.DOTALL)
 

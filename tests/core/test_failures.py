@@ -50,7 +50,9 @@ def test_k3_does_not_cancel():
 def test_a_huge_ratio_with_a_negative_advantage(logratio):
     assert rl.ppo_policy_loss(ONE * logratio, 0 * ONE, -ONE, ONE, dual_clip=3.0)[0] == 3
     for advantage in (-1, 0, 1):
-        (loss, aux), grad = jax.value_and_grad(rl.ppo_policy_loss, has_aux=True)(ONE * logratio, 0 * ONE, advantage * ONE, ONE)
+        (loss, aux), grad = jax.value_and_grad(rl.ppo_policy_loss, has_aux=True)(
+            ONE * logratio, 0 * ONE, advantage * ONE, ONE
+        )
         assert np.isfinite([loss, *grad, aux.approx_kl]).all()
         assert aux.ratio > 10
 

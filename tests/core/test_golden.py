@@ -61,7 +61,12 @@ def test_kto(case):
     x = inputs(case)
     z0 = rl.kto_reference_point(x.mismatched_logratios)
     (loss, _), grad = jax.value_and_grad(rl.kto_loss, has_aux=True)(
-        x.logratios, x.labels, z0, beta=x.beta, desirable_weight=x.desirable_weight, undesirable_weight=x.undesirable_weight
+        x.logratios,
+        x.labels,
+        z0,
+        beta=x.beta,
+        desirable_weight=x.desirable_weight,
+        undesirable_weight=x.undesirable_weight,
     )
     assert_all_match({"loss": loss, "z0": z0, "grad": grad}, case["expected"])
 

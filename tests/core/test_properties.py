@@ -134,7 +134,9 @@ def test_k1_and_k3_average_to_the_exact_kl(logits, ref_logits, temperature):
         assert_allclose(pi @ np.asarray(estimator(np.log(pi), np.log(ref))), exact, rtol=1e-4, atol=1e-5)
 
 
-@given(st.lists(st.integers(-20, 20), min_size=V, max_size=V, unique=True), st.sampled_from([0, 2, 4]), unit, temperatures)
+@given(
+    st.lists(st.integers(-20, 20), min_size=V, max_size=V, unique=True), st.sampled_from([0, 2, 4]), unit, temperatures
+)
 def test_sampling_reports_the_truncated_distribution(quarters, top_k, top_p, temperature):
     logits = np.array(quarters) / 4
     order = np.argsort(-logits)[: top_k or V]

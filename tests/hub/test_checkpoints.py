@@ -30,7 +30,9 @@ def test_an_export_loads_again_with_its_value_head_beside_it(tiny_model, tmp_pat
 
 
 def test_shards_in_bfloat16_without_the_prefix(tiny_model, folder):
-    tensors = {k.removeprefix("transformer."): v.astype(jnp.bfloat16) for k, v in load_file(folder / files.WEIGHTS).items()}
+    tensors = {
+        k.removeprefix("transformer."): v.astype(jnp.bfloat16) for k, v in load_file(folder / files.WEIGHTS).items()
+    }
     (folder / files.WEIGHTS).unlink()
     homes = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(tensors)}
     for file in set(homes.values()):

@@ -19,7 +19,7 @@ PROMPTS = ragged_prompts(ROWS)
 def sample(prompts=PROMPTS, policy=None, **settings):
     keys = jax.random.split(jax.random.key(0), ROWS)[: len(prompts.tokens)]
     sampling = Sampling(max_new_tokens=10, **settings)
-    return jax.device_get(generate(policy or tiny_gpt2()[0], tiny_gpt2()[1], keys, prompts, sampling))
+    return jax.device_get(generate(policy or tiny_gpt2(layers=2)[0], tiny_gpt2(layers=2)[1], keys, prompts, sampling))
 
 
 def rows(responses):
@@ -28,7 +28,7 @@ def rows(responses):
 
 def plain_logits(row, response):
     prompt = PROMPTS.tokens[row][PROMPTS.mask[row]].tolist()
-    return full_logits(*tiny_gpt2(), prompt + response)[len(prompt) - 1 : -1]
+    return full_logits(*tiny_gpt2(layers=2), prompt + response)[len(prompt) - 1 : -1]
 
 
 def test_cached_decoding_of_ragged_rows_matches_a_full_pass_of_each_alone():
@@ -36,7 +36,7 @@ def test_cached_decoding_of_ragged_rows_matches_a_full_pass_of_each_alone():
     for row, response in enumerate(rows(out)):
         expected = log_softmax(plain_logits(row, response) / 0.7, -1)[np.arange(len(response)), response]
         assert_allclose(out.logprobs[row, : len(response)], expected, atol=1e-5)
-    again = response_hidden(*tiny_gpt2(), out.prompts, out.tokens, out.lengths)
+    again = response_hidden(*tiny_gpt2(layers=2), out.prompts, out.tokens, out.lengths)
     assert_allclose(again[out.mask], out.hidden[out.mask], atol=1e-5)
 
 
@@ -61,7 +61,9 @@ def test_stop_tokens_and_limits_only_shorten_the_same_samples():
     endless = rows(sample(ignore_eos=True))
     assert all(len(row) == 10 for row in endless)
     assert any(EOS in row[:-1] for row in endless)
-    for whole, cut, limit in zip(endless, rows(sample(PROMPTS.replace(limits=limits), stop_tokens=[3])), limits, strict=True):
+    for whole, cut, limit in zip(
+        endless, rows(sample(PROMPTS.replace(limits=limits), stop_tokens=[3])), limits, strict=True
+    ):
         stop = next((i + 1 for i, token in enumerate(whole) if token in (EOS, 3)), 10)
         assert cut == whole[: min(stop, limit)]
 
@@ -77,7 +79,7 @@ def test_a_minimum_length_takes_eos_out_of_the_distribution():
 
 def test_decoding_stops_once_every_row_has_ended():
     calls = []
-    policy = tiny_gpt2()[0]
+    policy = tiny_gpt2(layers=2)[0]
 
     def counted(*arguments):
         jax.debug.callback(lambda: calls.append(1))
@@ -97,7 +99,7 @@ def test_chunks_give_the_same_values_and_gradients(monkeypatch):
     x = np.linspace(0, 1, 22, dtype=np.float32).reshape(11, 2)
 
     def run():
-        return jax.value_and_grad(lambda w: scoring.map_chunks(lambda x: jnp.sin(w * x).sum(-1), x, 10) @ x[:, 0])(2.0)
+        return jax.value_and_grad(lambda w: scoring.map_chunks(lambda x: jnp.exp(w * x).sum(-1), x, 10) @ x[:, 0])(2.0)
 
     whole = run()
     monkeypatch.setattr(scoring, "LOGITS_PER_CHUNK", 30)
@@ -105,9 +107,11 @@ def test_chunks_give_the_same_values_and_gradients(monkeypatch):
 
 
 def test_packing_changes_no_hidden_state_and_too_small_a_budget_gives_nan():
-    policy, params = tiny_gpt2()
+    policy, params = tiny_gpt2(layers=2)
     cells = np.flatnonzero(PROMPTS.mask)
     hidden = jax.jit(policy.hidden, static_argnums=4)
-    padded, packed, short = (hidden(params, PROMPTS.tokens, PROMPTS.mask, cells, n) for n in (None, len(cells) + 3, len(cells) - 1))
+    padded, packed, short = (
+        hidden(params, PROMPTS.tokens, PROMPTS.mask, cells, n) for n in (None, len(cells) + 3, len(cells) - 1)
+    )
     assert_allclose(packed, padded, atol=1e-5)
     assert_array_equal(np.isnan(short[-1]), True)

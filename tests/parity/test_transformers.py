@@ -1,5 +1,6 @@
 """Live comparisons with transformers on torch: `make parity`."""
 
+import datasets
 import jax
 import numpy as np
 import pytest
@@ -9,10 +10,14 @@ from numpy.testing import assert_allclose
 
 from rlhfjax.hub import export_model, load_classifier, load_policy
 from rlhfjax.models import Sampling, generate
-from rlhfjax.training import ClassifierReward, PPOSettings, encode_prompts, train_ppo
+from rlhfjax.training import ClassifierReward, PPOSettings, RewardSettings, encode_prompts, train_ppo, train_reward
 from tests.tiny import DISTILGPT2, SST2, full_logits, tiny_tokenizer
 
-TEXTS = ["The plot was thin but the cast was great", "Dull.", "I have seen worse films, though not many, and not lately."]
+TEXTS = [
+    "The plot was thin but the cast was great",
+    "Dull.",
+    "I have seen worse films, though not many, and not lately.",
+]
 torch.set_grad_enabled(False)
 
 
@@ -72,7 +77,9 @@ def test_an_untied_output_layer(tmp_path):
     theirs.save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
     model, params = load_policy(tmp_path)
-    assert_allclose(full_logits(model.network, params, [5, 6, 7]), theirs(torch.tensor([[5, 6, 7]])).logits[0], atol=1e-4)
+    assert_allclose(
+        full_logits(model.network, params, [5, 6, 7]), theirs(torch.tensor([[5, 6, 7]])).logits[0], atol=1e-4
+    )
 
 
 def test_a_trained_policy_exports_to_transformers(tiny_model, tmp_path):
@@ -95,3 +102,29 @@ def test_a_trained_policy_exports_to_transformers(tiny_model, tmp_path):
     assert_allclose(full_logits(model.network, after, [5, 6, 7]), expected, atol=1e-4)
     assert np.abs(full_logits(model.network, before, [5, 6, 7]) - expected).max() > 0.01
     assert theirs.generate(torch.tensor([[5]]), max_new_tokens=2).shape[0] == 1
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "gpt2"])
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_reward_model_from_a_bare_backbone_scores_the_same_everywhere(kind, lora_rank, tmp_path):
+    """With LoRA, the square attention matrices would also show a merge that is transposed."""
+    torch.manual_seed(0)
+    sizes = SIZES | {"num_hidden_layers": 1, "pad_token_id": None if kind == "gpt2" else 0}
+    hf.AutoModel.from_config(hf.AutoConfig.for_model(kind, **sizes)).save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    pairs = datasets.Dataset.from_dict({"prompt": [""] * 3, "chosen": TEXTS, "rejected": [*TEXTS[1:], "No."]})
+    settings = RewardSettings(
+        model=tmp_path / "base",
+        data=pairs,
+        eval_data=pairs,
+        out=tmp_path / "run",
+        steps=4,
+        batch_size=12,
+        learning_rate=0.03,
+        lora_rank=lora_rank,
+    )
+    in_training = train_reward(settings)[-1]["eval_chosen_reward"]
+    theirs = classify(tmp_path / "run/model")[:, 0].numpy()
+    assert np.ptp(theirs) > 0.01
+    assert_allclose(ClassifierReward(tmp_path / "run")([""] * 3, TEXTS), theirs, atol=1e-4)
+    assert_allclose(in_training, theirs.mean(), atol=1e-4)

@@ -34,7 +34,9 @@ def test_anything_else_is_named(result, message):
 
 
 def test_a_function_from_a_file_gets_the_columns_that_it_names(tmp_path):
-    (tmp_path / "judge.py").write_text("def same(p, r, best_answer):\n    return [a == b for a, b in zip(r, best_answer)]")
+    (tmp_path / "judge.py").write_text(
+        "def same(p, r, best_answer):\n    return [a == b for a, b in zip(r, best_answer)]"
+    )
     reward = Reward(f"{tmp_path}/judge.py:same", None, ["Best Answer", "Source"])
     assert reward(["a", "b"], ["x", "y"], {"Best Answer": ["x", "z"], "Source": [1, 2]}).tolist() == [1, 0]
 

@@ -1,0 +1,47 @@
+"""A handful of compiled shapes, fitted to the data, that batches are packed into."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+# For each bucket, the share of batches whose tokens fit it, and of those whose width and trained tokens do.
+# Tokens cost the most, so they are fitted the closest.
+COVERAGE = ((0.55, 0.85), (0.88, 0.97), (1.0, 1.0))
+LEAST_SAVING = 0.1
+GROWTH = 1.3
+
+
+class Extent(NamedTuple):
+    """The room that a batch takes, or that a bucket has. Tokens are those of one microbatch on one device."""
+
+    width: int
+    tokens: int
+    trained: int
+
+    def holds(self, other: "Extent") -> bool:
+        return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
+
+
+class Buckets:
+    """The choice depends on the batch and the sample alone, so a resumed run rounds as an unbroken one does."""
+
+    def __init__(self, sample: Iterable[Extent], max_length: int) -> None:
+        self._max_length = max_length
+        widths, tokens, trained = np.array(list(sample)).T
+        self._ladder: list[Extent] = []
+        for tight, loose in reversed(COVERAGE):
+            bucket = self._rounded(np.quantile(widths, loose), np.quantile(tokens, tight), np.quantile(trained, loose))
+            if not self._ladder or bucket.tokens <= (1 - LEAST_SAVING) * self._ladder[0].tokens:
+                self._ladder.insert(0, bucket)
+
+    def fit(self, extent: Extent) -> Extent:
+        """The smallest bucket that holds `extent`. Failing any, the largest grows until it does."""
+        bucket = next((bucket for bucket in self._ladder if bucket.holds(extent)), self._ladder[-1])
+        while not bucket.holds(extent):
+            bucket = self._rounded(*(GROWTH * max(size, 1) for size in bucket))
+        return bucket
+
+    def _rounded(self, *sizes: float) -> Extent:
+        width, tokens, trained = (8 * int(np.ceil(size / 8)) for size in sizes)
+        return Extent(min(width, self._max_length), tokens, trained)

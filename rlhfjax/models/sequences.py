@@ -1,0 +1,73 @@
+"""Whole sequences with a trained part, as the offline algorithms take them."""
+
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from rlhfjax.core import token_logprobs
+from rlhfjax.errors import require
+from rlhfjax.models.policy import Classifier, Params, Policy
+from rlhfjax.models.scoring import hidden_before, map_chunks
+
+
+class Budget(NamedTuple):
+    """The most tokens, and trained tokens, in any one microbatch on one device."""
+
+    tokens: int
+    trained: int
+
+
+class Sequences(struct.PyTreeNode):
+    tokens: jax.Array
+    """`[..., L]`, right-padded."""
+    mask: jax.Array
+    """`[..., L]`, true at real tokens."""
+    trained: jax.Array
+    """`[..., L]`, true at the tokens whose log-probability counts. A sequence's first token never does."""
+    budget: Budget | None = struct.field(pytree_node=False, default=None)
+    """If given, no time goes on padding. Too small a one gives NaN, so the update is skipped."""
+
+    @property
+    def scored(self) -> jax.Array:
+        mask = self.mask.astype(bool)
+        return self.trained.astype(bool) & mask & (jnp.cumsum(mask, -1) > 1)
+
+    def rows(self) -> "Sequences":
+        chex.assert_equal_shape([self.tokens, self.mask, self.trained])
+        flat = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), self)
+        return flat.replace(mask=flat.mask.astype(bool))
+
+
+def sequence_logprobs(policy: Policy, params: Params, sequences: Sequences) -> jax.Array:
+    """`[...]`: the summed log-probability of each sequence's trained tokens."""
+    rows = sequences.rows()
+    scored = rows.scored
+    _check_width(scored.shape[1], policy.max_positions)
+    budget = rows.budget or Budget(scored.size, scored.size)
+    cells = jnp.flatnonzero(scored, size=min(max(budget.trained, 1), scored.size))
+    real = jnp.arange(len(cells)) < scored.sum()
+    hidden = hidden_before(policy, params, rows.tokens, rows.mask, cells, budget.tokens)
+
+    def on_chunk(chunk: tuple[jax.Array, ...]) -> jax.Array:
+        hidden, tokens, real = chunk
+        return token_logprobs(policy.logits(params, hidden), tokens, mask=real)
+
+    logprobs = map_chunks(on_chunk, (hidden, rows.tokens.ravel()[cells], real), policy.vocab_size)
+    # Back onto the grid first: a row's sum then has the same order, and rounding, in any batch.
+    grid = jnp.zeros(scored.size, logprobs.dtype).at[cells].add(logprobs).reshape(sequences.tokens.shape)
+    return jnp.where(scored.sum() > len(cells), jnp.nan, grid.sum(-1))
+
+
+def sequence_scores(classifier: Classifier, params: Params, sequences: Sequences) -> jax.Array:
+    """`[...]`: the first logit of each sequence."""
+    rows = sequences.rows()
+    _check_width(rows.tokens.shape[1], classifier.max_positions)
+    logits = classifier.logits(params, rows.tokens, rows.mask, None if rows.budget is None else rows.budget.tokens)
+    return logits[:, 0].reshape(sequences.tokens.shape[:-1])
+
+
+def _check_width(width: int, positions: int) -> None:
+    require(width <= positions, f"Sequences of {width} tokens pass the model's {positions} positions.")

@@ -1,0 +1,66 @@
+"""An algorithm with its model, data and optimiser: what the host loop drives."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from rlhfjax.algorithms import TrainState
+from rlhfjax.algorithms.state import Metrics
+from rlhfjax.data.sources import EVAL_SPLITS
+from rlhfjax.data.table import Encoder, prepare
+from rlhfjax.hub import Pretrained, export_model
+from rlhfjax.hub.load import weights_digest
+from rlhfjax.models import init_lora
+from rlhfjax.models.policy import Params
+from rlhfjax.training.console import say
+from rlhfjax.training.optimizer import make_optimizer, make_schedule
+from rlhfjax.training.runtime import on_devices
+from rlhfjax.training.settings import RunSettings
+
+Record = dict[str, Any]
+
+
+class Job(ABC):
+    """Making one checks all that can be known before compiling, and writes nothing."""
+
+    headline: tuple[str, ...]
+    """The metrics beside the progress bar."""
+
+    def __init__(self, settings: RunSettings, model: Pretrained[Any], params: Params, encoder: Encoder) -> None:
+        self.settings, self.model, self._params = settings, model, params
+        self.tables = {"train": prepare(settings.data, encoder, settings)}
+        if settings.eval_data is not None:
+            self.tables["eval"] = prepare(settings.eval_data, encoder, settings, EVAL_SPLITS)
+        for table in self.tables.values():
+            say(table.summary)
+        self.steps = settings.total_steps(len(self.tables["train"]))
+        self.digests = {"model": weights_digest(params), "data": self.tables["train"].digest}
+
+    def build(self, make: Callable[..., Any], config: Any, updates_per_step: int = 1) -> None:
+        self.schedule = make_schedule(self.settings, self.steps, updates_per_step)
+        optimizer = make_optimizer(self.settings, self.schedule)
+        self.algorithm = on_devices(make, self.model.network, optimizer, config, debug=self.settings.debug)
+
+    def fresh_state(self) -> TrainState:
+        """Called once. The loaded weights then live on only where `frozen` needs them."""
+        key, rank = jax.random.key(self.settings.seed), self.settings.lora_rank
+        weights = (init_lora(key, self._params, rank), self._params) if rank else (self._params,)
+        state, self.frozen = self.algorithm.init(key, *weights)
+        del self._params
+        return state
+
+    def start(self, state: TrainState) -> None:  # noqa: B027
+        """Called once, with the state that the run starts or resumes from."""
+
+    @abstractmethod
+    def step(self, state: Any, step: int) -> tuple[Any, Metrics, list[Record]]:
+        """The next state, its metrics and any samples. A user's error must come before `state` is donated."""
+
+    @abstractmethod
+    def evaluate(self, state: Any) -> Metrics: ...
+
+    def export(self, state: TrainState, folder: Path) -> None:
+        export_model(folder, self.model, self.frozen.under(state.params["model"]), state.params.get("value_head"))

@@ -1,0 +1,188 @@
+"""What each shape of row becomes, with GPT-2's real tokenizer."""
+
+import copy
+
+import datasets
+import pytest
+from transformers import AutoTokenizer
+
+from rlhfjax.data.columns import DataOptions
+from rlhfjax.data.prompts import PromptEncoder
+from rlhfjax.data.rendering import Renderer
+from rlhfjax.data.table import prepare
+from rlhfjax.errors import UserError
+from rlhfjax.training.batches import make_encoder
+from tests.tiny import DISTILGPT2, write_jsonl
+
+END = "<|endoftext|>"
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def bot(text):
+    return {"role": "assistant", "content": text}
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return AutoTokenizer.from_pretrained(DISTILGPT2)
+
+
+@pytest.fixture
+def table(gpt2, tmp_path):
+    def make(command, *rows, max_length=64, unpair=False, template=None, tokenizer=gpt2, **options):
+        tokenizer = copy.copy(tokenizer)
+        if template:
+            tokenizer.chat_template = template
+        encoder = make_encoder(command, tokenizer, max_length, None, unpair)
+        return prepare(write_jsonl(tmp_path / "rows.jsonl", rows), encoder, DataOptions(**options))
+
+    return make
+
+
+@pytest.fixture
+def marked(gpt2):
+    def texts(table):
+        """Each sequence, with what is trained in square brackets."""
+        pairs = (pair for row in table.rows for pair in zip(row["tokens"], row["trained"], strict=True))
+        pieces = (
+            [f"[{gpt2.decode(t)}]" if on else gpt2.decode(t) for t, on in zip(*pair, strict=True)] for pair in pairs
+        )
+        return ["".join(sequence).replace("][", "") for sequence in pieces]
+
+    return texts
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"prompt": "It was", "completion": " good"}, f"It was[ good{END}]"),
+        ({"prompt": "", "completion": "Good"}, f"{END}[Good{END}]"),
+        ({"prompt": "It was", "completion": f" good{END}"}, f"It was[ good{END}]"),
+        ({"prompt": "It was", "completion": ""}, f"It was[{END}]"),
+        ({"prompt": f"It{END}", "completion": ""}, f"It{END}[{END}]"),
+        ({"text": "It was good", "label": 0}, f"{END}[It was good{END}]"),
+        (f"{END}It was good", f"{END}[It was good{END}]"),
+        ({"prompt": [user("Hi")], "completion": [bot("Yes")]}, f"User: Hi\n\nAssistant:[ Yes{END}]"),
+        (
+            {"messages": [user("Hi"), bot("Yes"), user("So"), bot(f"No{END}"), user("Bye")]},
+            f"User: Hi\n\nAssistant:[ Yes{END}]\n\nUser: So\n\nAssistant:[ No{END}]",
+        ),
+        (
+            {"system": "Be kind", "conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]},
+            f"System: Be kind\n\nUser: Hi\n\nAssistant:[ Yes{END}]",
+        ),
+        ({"instruction": "Add", "input": "1, 2", "output": "3"}, f"User: Add\n\n1, 2\n\nAssistant:[ 3{END}]"),
+        ({"prompt": "It was", "chosen": " good", "rejected": " bad"}, f"It was[ good{END}]"),
+    ],
+)
+def test_sft(table, marked, row, expected):
+    assert marked(table("sft", row)) == [expected]
+
+
+CHAT = "User: Hi\n\nAssistant:"
+TURNS = "\n\nHuman: Hi\n\nAssistant: Yes\n\nHuman: So\n\nAssistant:"
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"prompt": "It is:", "chosen": " a good", "rejected": " a gory"}, "It is:"),
+        ({"chosen": f"{TURNS} a good", "rejected": f"{TURNS} a gory"}, TURNS),
+        ({"prompt": [user("Hi")], "chosen": [bot("a good")], "rejected": [bot("a gory")]}, CHAT),
+        ({"chosen": [user("Hi"), bot("a good")], "rejected": [user("Hi"), bot("a gory")]}, CHAT),
+        ({"prompt": "Hi", "chosen": [user("Hi"), bot("a good")], "rejected": [user("Hi"), bot("a gory")]}, CHAT),
+        ({"instruction": "Hi", "input": "", "output": "x", "chosen": "a good", "rejected": "a gory"}, CHAT),
+        (
+            {
+                "conversations": [{"from": "human", "value": "Hi"}],
+                "chosen": {"from": "gpt", "value": "a good"},
+                "rejected": {"from": "gpt", "value": "a gory"},
+            },
+            CHAT,
+        ),
+    ],
+)
+def test_pairs(table, marked, row, prompt):
+    expected = [f"{prompt}[ a good{END}]", f"{prompt}[ a gory{END}]"]
+    assert marked(table("dpo", row)) == expected
+    assert marked(table("reward", row)) == [f"{prompt} a good", f"{prompt} a gory"]
+    unpaired = table("kto", row, unpair=True)
+    assert (marked(unpaired), list(unpaired.rows["label"])) == (expected, [True, False])
+
+
+def test_an_implicit_prompt_never_ends_inside_a_word(table, marked):
+    assert marked(table("dpo", {"chosen": "It is good", "rejected": "It is gory"}))[0] == f"It is[ good{END}]"
+
+
+def test_a_label_judges_the_last_reply_and_sft_leaves_out_bad_ones(table, marked):
+    rows = [
+        {"messages": [user("Hi"), bot("Yes"), user("So"), bot(text)], "label": text == "Good"}
+        for text in ("Good", "Bad")
+    ]
+    assert marked(table("kto", *rows))[1] == f"{CHAT} Yes{END}\n\nUser: So\n\nAssistant:[ Bad{END}]"
+    assert "2 rows read, 1 used; 1 dropped as labelled undesirable" in table("sft", *rows).summary
+    assert len(table("sft", *rows, label_column="")) == 2
+
+
+def test_a_token_that_merges_across_the_boundary_is_scored(table):
+    row = table("kto", {"prompt": "It was ", "completion": "good", "label": True}).rows[0]
+    assert (row["tokens"], row["trained"]) == ([[1026, 373, 922, 50256]], [[False, False, True, True]])
+
+
+def test_a_template_and_a_tokenizer_that_both_add_bos_and_eos_give_one_of_each(table, marked):
+    tokenizer = AutoTokenizer.from_pretrained(DISTILGPT2, add_bos_token=True)
+    template = (
+        "{{ bos_token }}{% for m in messages %}<{{ m.role }}> {{ m.content }}"
+        "{{ eos_token + '\n' if m.role == 'assistant' else '\n' }}{% endfor %}"
+        "{{ '<assistant>' if add_generation_prompt else '' }}"
+    )
+    chat = table("sft", {"messages": [user("Hi"), bot("Yes")]}, template=template, tokenizer=tokenizer)
+    assert marked(chat) == [f"{END}<user> Hi\n<assistant>[ Yes{END}]"]
+    cut = table("sft", {"prompt": "a b c d", "completion": " e"}, max_length=4, tokenizer=tokenizer)
+    assert marked(cut) == [f"{END} d[ e{END}]"]
+
+
+def test_a_long_prompt_loses_its_start_and_the_cuts_are_reported(table, marked):
+    prompt = "a b c d e f g h"
+    cut = table(
+        "sft", {"prompt": prompt, "completion": " i j"}, {"prompt": prompt, "completion": " k" * 9}, max_length=8
+    )
+    assert marked(cut) == [f" d e f g h[ i j{END}]", " g h[ k k k k k k]"]
+    assert "2 with the prompt's start cut; 1 with the completion's end cut" in cut.summary
+    assert f"first row:  d e f g h⟦ i j{END}⟧" in cut.summary
+    pair = table("dpo", {"prompt": prompt, "chosen": " i", "rejected": " j k l"}, max_length=8)
+    assert marked(pair) == [f" e f g h[ i{END}]", f" e f g h[ j k l{END}]"]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"text": "a b c d e f g h i"}, "a b c d e f g"),
+        ({"prompt": "a b c d e f g h i"}, " c d e f g h i"),
+        ({"prompt": ""}, END),
+        ({"messages": [user("Hi"), bot("Yes")]}, CHAT),
+        ({"chosen": "It is good", "rejected": "It is gory"}, "It is"),
+    ],
+)
+def test_prompts(gpt2, row, expected):
+    encoder = PromptEncoder(gpt2, Renderer(copy.copy(gpt2)), 7)
+    assert gpt2.decode(prepare(datasets.Dataset.from_list([row]), encoder, DataOptions()).rows[0]["tokens"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("command", "row", "message"),
+    [
+        ("kto", {"chosen": "a", "rejected": "b"}, "--unpair"),
+        ("sft", {"messages": [user("Hi")]}, "no assistant message"),
+        ("sft", {"messages": [{"role": "narrator", "content": "Hi"}]}, "the role 'narrator'"),
+        ("sft", {"messages": "Hi"}, "not a list of messages"),
+        ("dpo", {"chosen": "a", "rejected": [bot("b")]}, "both text or both messages"),
+        ("reward", {"chosen": "a", "rejected": "b", "margin": "1,5"}, "'1,5', not a number"),
+    ],
+)
+def test_a_row_that_fits_no_shape_is_named(table, command, row, message):
+    with pytest.raises(UserError, match=f"rows.jsonl, line 1: .*{message}"):
+        table(command, row)
