@@ -23,6 +23,7 @@ Result = dict[str, Any]
 MODEL = "distilbert/distilgpt2"
 PEERS = {
     "classic": ("TRL 0.11.4", ["trl==0.11.4", "transformers==4.45.2", "accelerate<1.2", "rich"]),
+    "current": ("TRL 1.20", ["trl==1.20.0", "peft"]),
 }
 SHORT = {
     "command": "ppo",
@@ -41,6 +42,7 @@ WORKLOADS: dict[str, Settings] = {
     "short": SHORT,
     "long": SHORT | {"batch_size": 16, "minibatch_size": 8, "max_prompt_tokens": 128, "max_new_tokens": 32, "steps": 4},
     "learning": SHORT | {"ppo_epochs": 2, "learning_rate": 1e-4, "kl_coef": 0.05, "steps": 30},
+    "kto": {"command": "kto", "batch_size": 16, "max_length": 128, "learning_rate": 2e-5, "beta": 0.1, "steps": 20},
 }
 
 
@@ -75,11 +77,15 @@ def measure(command: list[Any], out: Path, **environment: str) -> tuple[list[dic
 
 
 def summary(lines: list[dict[str, float]], peak_gb: float) -> Result:
-    warm = [line["step_seconds"] for line in lines[1:]]
+    # A step is warm once its shape has been compiled. Only rlhfjax's offline runs have more than one.
+    shapes = [line.get("bucket") for line in lines]
+    warm = [line["step_seconds"] for i, line in enumerate(lines) if shapes[i] in shapes[:i]]
     result = {
         "median_s": statistics.median(warm),
         "mean_s": statistics.mean(warm),
         "first_s": lines[0]["step_seconds"],
+        "total_s": sum(line["step_seconds"] for line in lines),
+        "shapes": len(set(shapes)),
         "peak_gb": peak_gb,
     }
     for name in ("updates", "skipped", "response_length"):
@@ -131,7 +137,8 @@ def main() -> None:
             settings["data"] = full_prompts(arguments.data, settings["max_prompt_tokens"], scratch / "prompts.jsonl")
         ours = run_ours(settings, scratch)
         show("rlhfjax", ours)
-        for peer in [] if arguments.alone else ["classic"]:
+        peers = ["classic"] if settings["command"] == "ppo" else list(PEERS)  # later releases have no PPO
+        for peer in [] if arguments.alone else peers:
             theirs = run_peer(peer_python(arguments.peers, peer), settings, scratch / peer)
             ratios = {f"{kind}_ratio": theirs[f"{kind}_s"] / ours[f"{kind}_s"] for kind in ("median", "mean")}
             show(PEERS[peer][0], theirs | ratios)

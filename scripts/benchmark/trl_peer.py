@@ -9,10 +9,12 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import datasets
 import torch
 import transformers
 import trl
@@ -69,11 +71,62 @@ def ppo(s: SimpleNamespace, tokenizer: Any) -> Iterator[Line]:
         }
 
 
+def kto(s: SimpleNamespace, tokenizer: Any) -> Iterator[Line]:
+    ends = []
+
+    class Stopwatch(transformers.TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            ends.append(time.perf_counter())
+
+        on_step_end = on_train_begin
+
+    # TRL 0.11.4 needs to be told what later releases do by default.
+    classic = trl.__version__ == "0.11.4"
+    config = trl.KTOConfig(
+        output_dir=s.out,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        seed=s.seed,
+        max_steps=s.steps,
+        per_device_train_batch_size=s.batch_size,
+        max_length=s.max_length,
+        beta=s.beta,
+        learning_rate=s.learning_rate,
+        lr_scheduler_type="constant",
+        save_strategy="no",
+        report_to="none",
+        **({"max_prompt_length": s.max_length * 3 // 4, "remove_unused_columns": False} if classic else {}),
+    )
+    dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+    models = [transformers.AutoModelForCausalLM.from_pretrained(s.model, **dropout).float() for _ in range(2)]
+    keywords = {"tokenizer" if classic else "processing_class": tokenizer}
+    data = datasets.Dataset.from_list(read_rows(s.data))
+    trl.KTOTrainer(*models, args=config, train_dataset=data, callbacks=[Stopwatch()], **keywords).train()
+    lines = [{"step_seconds": end - start} for start, end in pairwise(ends)]
+    if s.eval_data:
+        lines[-1]["eval_auc"] = held_out_auc(*models, tokenizer, read_rows(s.eval_data))
+    yield from lines
+
+
+@torch.no_grad()
+def held_out_auc(policy: Any, reference: Any, tokenizer: Any, rows: list[dict[str, Any]]) -> float:
+    by_label: dict[bool, list[float]] = {True: [], False: []}
+    for row in rows:
+        ids = tokenizer(row["prompt"] + row["completion"] + tokenizer.eos_token, return_tensors="pt").input_ids
+        targets = ids.clone()
+        targets[0, : len(tokenizer(row["prompt"]).input_ids)] = -100
+        new, old = (model.eval()(ids, labels=targets).loss for model in (policy, reference))
+        by_label[row["label"]].append(float((old - new) * (targets >= 0).sum()))
+    leads = torch.tensor(by_label[True])[:, None] - torch.tensor(by_label[False])
+    return float((leads.sign().mean() + 1) / 2)
+
+
 def main() -> None:
     settings = SimpleNamespace(**json.loads(sys.argv[1]))
     tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model)
     tokenizer.pad_token = tokenizer.eos_token
-    lines = list({"ppo": ppo}[settings.command](settings, tokenizer))
+    lines = list({"ppo": ppo, "kto": kto}[settings.command](settings, tokenizer))
     Path(settings.out).mkdir(parents=True, exist_ok=True)
     (Path(settings.out) / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
