@@ -1,5 +1,6 @@
 """The `rlhfjax` command."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -30,6 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"rlhfjax: there is no command {name!r}.\n\n{USAGE}", file=sys.stderr)
         return 2
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what the locale cannot show
     # transformers reads this on import, and would otherwise warn that torch is missing.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from rlhfjax.cli.commands import run_command

@@ -14,7 +14,7 @@ Content = str | Messages
 
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
 _ROLES |= {role: role for role in ("system", "user", "assistant", "tool")}
-_LABELS = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
+LABELS = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
 
 
 class Cells:
@@ -65,7 +65,7 @@ class Cells:
 
     def label(self) -> bool:
         value = self.value("label")
-        label = _LABELS.get(str(value).strip().lower())
+        label = LABELS.get(str(value).strip().lower())
         if label is None:
             raise self.refuse("label", f"is {_short(value)}. A label must be true, false, 1, 0, yes or no.")
         return label

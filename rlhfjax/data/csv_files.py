@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from rlhfjax.data.cells import LABELS
 from rlhfjax.data.columns import plain_name
 from rlhfjax.data.text_files import MAX_ROW_CHARS, Record, check_row, checked_lines, too_large
 from rlhfjax.errors import UserError, require
@@ -29,6 +30,13 @@ def _find_header(lines: list[str], delimiters: str, known: set[str]) -> tuple[in
     return index, delimiter
 
 
+def _spaced(lines: list[str], delimiter: str) -> bool:
+    """Whether the file was typed as "a, b, true". A spaced label tells: text alone may well start with a space."""
+    rows = [row[1:] for row in csv.reader(lines, delimiter=delimiter) if row[1:]]
+    labelled = any(cell.strip().lower() in LABELS for row in rows[1:] for cell in row)
+    return labelled and all(cell.startswith(" ") for row in rows for cell in row)
+
+
 def csv_records(path: Path, encoding: str | None, known: set[str], tabs_first: bool) -> Iterator[Record]:
     """`known` are the column names that mark the header, below any title."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
@@ -40,6 +48,7 @@ def csv_records(path: Path, encoding: str | None, known: set[str], tabs_first: b
     for name, count in Counter(filter(None, header)).items():
         require(count == 1, f"{path}, line {skipped + 1}: {count} columns are named {name!r}. Rename all but one.")
 
+    spaced = _spaced(start[skipped:], delimiter)
     reader = csv.reader(islice(checked_lines(path, encoding), skipped + 1, None), delimiter=delimiter, strict=True)
     while True:
         where = f"{path}, line {skipped + reader.line_num + 2}"
@@ -59,5 +68,9 @@ def csv_records(path: Path, encoding: str | None, known: set[str], tabs_first: b
             raise UserError(
                 f"{where}: {len(cells)} cells under a header of {len(header)}. Quote text that holds {delimiter!r}."
             )
+        if spaced:
+            quoted = any(cell.startswith(' "') for cell in cells[1:])
+            require(not quoted, f"{where}: a space stands before an opening quote. Remove it.")
+            cells[1:] = [cell.removeprefix(" ") for cell in cells[1:]]
         cells += [""] * (len(header) - len(cells))
         yield where, {name: cell or None for name, cell in zip(header, cells, strict=False) if name}

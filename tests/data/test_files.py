@@ -83,6 +83,7 @@ def test_resaves(tmp_path, name, text, resave):
         ("a.csv", "Feedback, exported 2026\nPrompt\n,,\n" + as_csv()),
         ("a.csv", "sep=;\n" + as_csv(delimiter=";") + ";;\n"),
         ("a.csv", as_csv(header=(" Prompt", "COMPLETION ", " Label"))),
+        ("a.csv", as_csv(delimiter="|").replace("|", "| ")),
         ("a.csv", as_csv(labels=("1", "0"))),
         ("a.csv", as_csv(labels=("Yes", " no"))),
         ("a.csv", as_csv(labels=("TRUE", "FALSE"))),
