@@ -9,7 +9,7 @@ import numpy as np
 # Tokens cost the most, so they are fitted the closest.
 COVERAGE = ((0.55, 0.85), (0.88, 0.97), (1.0, 1.0))
 LEAST_SAVING = 0.1
-GROWTH = 1.3
+GROWTH = 2
 
 
 class Extent(NamedTuple):
@@ -36,10 +36,12 @@ class Buckets:
                 self._ladder.insert(0, bucket)
 
     def fit(self, extent: Extent) -> Extent:
-        """The smallest bucket that holds `extent`. Failing any, the largest grows until it does."""
+        """The smallest bucket that holds `extent`. Failing any, the largest grows where it falls short."""
         bucket = next((bucket for bucket in self._ladder if bucket.holds(extent)), self._ladder[-1])
         while not bucket.holds(extent):
-            bucket = self._rounded(*(GROWTH * max(size, 1) for size in bucket))
+            bucket = self._rounded(
+                *(has if has >= needs else GROWTH * has or 1 for has, needs in zip(bucket, extent, strict=True))
+            )
         return bucket
 
     def _rounded(self, *sizes: float) -> Extent:

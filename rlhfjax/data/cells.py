@@ -1,7 +1,6 @@
 """Reading one row's values as text, messages, labels and numbers. What is ambiguous is refused."""
 
 import json
-import math
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +11,7 @@ from rlhfjax.errors import UserError
 Messages = list[dict[str, str]]
 Content = str | Messages
 
+MAX_MESSAGES = 1_000  # finding each reply in a rendered conversation takes quadratic time
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
 _ROLES |= {role: role for role in ("system", "user", "assistant", "tool")}
 LABELS = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
@@ -53,6 +53,8 @@ class Cells:
         value = self._list(part)
         if not value:
             raise self.refuse(part, "holds no messages. Remove the row.")
+        if len(value) > MAX_MESSAGES:
+            raise self.refuse(part, f"holds more than the limit of {MAX_MESSAGES:,} messages. Split the row.")
         return [self._message(part, message) for message in value]
 
     def exchanges(self, part: str) -> Messages:
@@ -72,8 +74,8 @@ class Cells:
 
     def number(self, part: str) -> float:
         value = self.value(part)
-        with suppress(TypeError, ValueError):
-            if math.isfinite(float(value)):
+        with suppress(TypeError, ValueError, OverflowError):
+            if abs(float(value)) < 1e30:
                 return float(value)
         raise self.refuse(part, f"is {_short(value)}, not a number such as 0.5.")
 
@@ -100,6 +102,8 @@ class Cells:
             raise self.refuse(part, f"has a message with the role {_short(role)}. Use system, user, assistant or tool.")
         if content is None or fields.get("tool_calls"):
             raise self.refuse(part, "has a message with no content, or with tool calls. Only text can be trained on.")
+        if fields.get("weight", 1) != 1:
+            raise self.refuse(part, "has a message with a weight. Weights are not supported: remove it or the row.")
         if isinstance(content, list) and all(isinstance(piece, dict) and piece.get("text") for piece in content):
             content = "".join(self._text(part, piece["text"]) for piece in content)
         return {"role": _ROLES[plain_name(str(role))], "content": self._text(part, content)}

@@ -74,6 +74,8 @@ def find_columns(where: str, columns: Iterable[str], options: DataOptions) -> di
     free = set(present) - set(named.values())
     usual = {part: next((name for name in names if name in free), "") for part, names in NAMES.items()}
     found = {part: name for part, name in (usual | named).items() if name}
+    if "input" in found and not {"prompt", "instruction", "messages", "text"} & {*found, *named}:
+        found["prompt"] = found.pop("input")
     for name in found.values():
         require(present.count(name) == 1, f"{where}: two columns are named {name!r}, but for case or spaces.")
     return found

@@ -1,7 +1,7 @@
 """Rows for the offline algorithms: one or two sequences each, with the tokens to train on."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ from rlhfjax.data.cells import Content
 from rlhfjax.data.rendering import Rendered, Renderer
 from rlhfjax.data.shapes import Example, Need, Shape
 from rlhfjax.data.table import TRAINED_MARKS, Row, excerpt
-from rlhfjax.data.tokens import classifier_tokens, keep_end, leading_tokens, start_token
+from rlhfjax.data.tokens import classifier_tokens, keep_end, leading_tokens, special_counts, start_token
+from rlhfjax.errors import require
 
 SCHEMA = pa.schema(
     {
@@ -50,6 +51,14 @@ class Cutter:
         tokens, trained = ((keep_end(x[:split], room, self.lead) + x[split:])[: self.max_length] for x in sequence)
         return Sequence(tokens, trained)
 
+    def together(self, whole: list[Sequence], counts: Counter[str]) -> list[Sequence]:
+        """Cuts by the longer completion, so that both sides of a pair keep the same prompt."""
+        cut = [self(sequence, max(s.completion_length for s in whole)) for sequence in whole]
+        changes = list(zip(whole, cut, strict=True))
+        counts["with the prompt's start cut"] += any(a.prompt_length > b.prompt_length for a, b in changes)
+        counts["with the completion's end cut"] += any(a.completion_length > b.completion_length for a, b in changes)
+        return cut
+
 
 class CompletionEncoder:
     """For SFT, KTO and DPO. Prompt and completion are tokenised together, as the model would meet them."""
@@ -72,14 +81,10 @@ class CompletionEncoder:
             if not all(sequence.completion_length for sequence in whole):
                 counts["dropped with nothing to train on"] += 1
                 continue
-            # By the longer completion, so that both sides of a pair see the same prompt.
-            cut = [self.cutter(sequence, max(s.completion_length for s in whole)) for sequence in whole]
-            changes = list(zip(whole, cut, strict=True))
-            counts["with the prompt's start cut"] += any(a.prompt_length > b.prompt_length for a, b in changes)
-            counts["with the completion's end cut"] += any(
-                a.completion_length > b.completion_length for a, b in changes
+            counts["with no prompt, so that z0 is not from mismatched pairs"] += (
+                example.label is not None and not example.prompt
             )
-            rows.append(_row(example, cut, counts))
+            rows.append(_row(example, self.cutter.together(whole, counts), counts))
         return rows
 
     def show(self, row: Row) -> str:
@@ -126,22 +131,29 @@ class CompletionEncoder:
 
 
 class ScoredPairEncoder:
-    """For reward models: exactly the tokens that the same texts would get from `--reward`."""
+    """For reward models: unless they are cut, the tokens that the same texts would get from `--reward`."""
 
     need: Need = "pairs"
     schema = SCHEMA
 
     def __init__(self, tokenizer: Any, renderer: Renderer, max_length: int) -> None:
         self._tokenizer, self._renderer = tokenizer, renderer
-        self.cutter = Cutter(max_length, 0)
+        lead, self._closing = special_counts(tokenizer)
+        require(max_length > lead + self._closing + 1, f"--max-length {max_length} leaves no room for text.")
+        self.cutter = Cutter(max_length, lead)
 
     def encode(self, examples: list[Example], shape: Shape, counts: Counter[str]) -> list[Row]:
         texts = [self._renderer.for_scoring(e.where, e.prompt, answer) for e in examples for answer in e.completions]
-        encoded = classifier_tokens(self._tokenizer, texts, self.cutter.max_length)
+        encoded = classifier_tokens(self._tokenizer, texts)
+        inner = replace(self.cutter, max_length=self.cutter.max_length - self._closing)
         rows = []
         for example, *pair in zip(examples, encoded[::2], encoded[1::2], strict=True):
-            counts["with the start cut"] += any(cut for _, cut in pair)
-            rows.append(_row(example, [Sequence(tokens, [False] * len(tokens)) for tokens, _ in pair], counts))
+            # To the cutter, all that the two sides share is their prompt. The closing [SEP] goes back on afterwards.
+            bodies = [ids[: len(ids) - self._closing] for ids in pair]
+            shared = next((i for i, (a, b) in enumerate(zip(*bodies, strict=False)) if a != b), min(map(len, bodies)))
+            cut = inner.together([Sequence(ids, [i >= shared for i in range(len(ids))]) for ids in bodies], counts)
+            closed = [sequence.tokens + pair[0][len(bodies[0]) :] for sequence in cut]
+            rows.append(_row(example, [Sequence(ids, [False] * len(ids)) for ids in closed], counts))
         return rows
 
     def show(self, row: Row) -> str:
@@ -150,11 +162,14 @@ class ScoredPairEncoder:
 
 def _row(example: Example, sequences: list[Sequence], counts: Counter[str]) -> Row:
     counts["with both sides alike"] += len(sequences) == 2 and sequences[0] == sequences[1]
+    if isinstance(prompt := example.prompt, str) and isinstance(answer := example.completions[0], str):
+        joint = prompt[-1:] + answer[:1]
+        counts["with no space between prompt and completion"] += len(joint) == 2 and joint.split() == [joint]
     lengths = [_characters(completion) for completion in example.completions]
     return {
         "tokens": [sequence.tokens for sequence in sequences],
         "trained": [sequence.trained for sequence in sequences],
-        "label": bool(example.label),
+        "label": example.label,
         "margin": example.margin,
         "longer_wins": float(np.sign(lengths[0] - lengths[-1]) + 1) / 2,
     }
@@ -166,7 +181,11 @@ def _characters(content: Content) -> int:
 
 def _show(tokenizer: Any, row: Row) -> str:
     start, end = TRAINED_MARKS
-    titles = ["chosen", "rejected"] if len(row["tokens"]) == 2 else ["first row"]
+    titles = (
+        ["chosen", "rejected"]
+        if len(row["tokens"]) == 2
+        else [{None: "first row", True: "first row (good)", False: "first row (bad)"}[row["label"]]]
+    )
     lines = [f"  trained text stands between {start} and {end}"] if any(row["trained"][0]) else []
     for title, tokens, trained in zip(titles, row["tokens"], row["trained"], strict=True):
         stretches = groupby(zip(tokens, trained, strict=True), lambda pair: pair[1])

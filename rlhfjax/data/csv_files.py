@@ -1,10 +1,16 @@
 """CSV and TSV as spreadsheets save them. Every cell stays the text that it is; an empty one is missing."""
 
+import ast
 import csv
+import json
+import re
+import statistics
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from rlhfjax.data.cells import LABELS
 from rlhfjax.data.columns import plain_name
@@ -12,22 +18,38 @@ from rlhfjax.data.text_files import MAX_ROW_CHARS, Record, check_row, checked_li
 from rlhfjax.errors import UserError, require
 
 LINES_SEARCHED_FOR_HEADER = 50
+_MESSAGE = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+
+
+def _header_by(delimiter: str, lines: list[str], known: set[str]) -> tuple[tuple[int, int], int]:
+    """How convincing this delimiter's header is, and its line: the first row that has a known name and is no title."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    rows = [(reader.line_num - 1, {plain_name(cell) for cell in row} - {""}) for row in reader]
+    rows = [(line, names) for line, names in rows if names]
+    for needs_known_name in (True, False):
+        for index, (line, names) in enumerate(rows):
+            below = [len(cells) for _, cells in rows[index + 1 :]]
+            is_title = len(names) == 1 and below and statistics.median_low(below) > 1
+            if not is_title and (names & known or not needs_known_name):
+                return (len(names & known), len(names)), line
+    return (0, 0), 0
 
 
 def _find_header(lines: list[str], delimiters: str, known: set[str]) -> tuple[int, str]:
-    """The line and delimiter that show the most known column names; failing any, the first line of the usual width."""
-    candidates = []
-    for delimiter in delimiters:
-        rows = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in lines]
-        widths = Counter(len(row) for row in rows if len(row) > 1)
-        for index, row in enumerate(rows):
-            names = {plain_name(cell) for cell in row} - {""}
-            matches = len(names & known)
-            # A title is narrower than the header. A row of data is never wider, so among equals the first wins.
-            rank = (matches, len(names)) if matches else (0, widths[len(row)] if len(names) > 1 else len(names))
-            candidates.append((rank, index, delimiter))
-    _, index, delimiter = max(candidates, key=lambda candidate: candidate[0])
-    return index, delimiter
+    headers = {delimiter: _header_by(delimiter, lines, known) for delimiter in delimiters}
+    delimiter = max(headers, key=lambda delimiter: headers[delimiter][0])
+    return headers[delimiter][1], delimiter
+
+
+def _value(cell: str) -> Any:
+    """A conversation reaches a cell as JSON, or from pandas as Python. All else is text."""
+    for parse in (json.loads, ast.literal_eval) if _MESSAGE.match(cell) else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = parse(cell.strip())
+            messages = value if isinstance(value, list) else [value]
+            if all({"role", "content"} <= set(m) or {"from", "value"} <= set(m) for m in messages):
+                return value
+    return cell or None
 
 
 def _spaced(lines: list[str], delimiter: str) -> bool:
@@ -39,7 +61,7 @@ def _spaced(lines: list[str], delimiter: str) -> bool:
 
 def csv_records(path: Path, encoding: str | None, known: set[str], tabs_first: bool) -> Iterator[Record]:
     """`known` are the column names that mark the header, below any title."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    csv.field_size_limit(max(csv.field_size_limit(), LINES_SEARCHED_FOR_HEADER * MAX_ROW_CHARS))
     start = list(islice(checked_lines(path, encoding), LINES_SEARCHED_FOR_HEADER))
     if not start:
         return
@@ -73,4 +95,4 @@ def csv_records(path: Path, encoding: str | None, known: set[str], tabs_first: b
             require(not quoted, f"{where}: a space stands before an opening quote. Remove it.")
             cells[1:] = [cell.removeprefix(" ") for cell in cells[1:]]
         cells += [""] * (len(header) - len(cells))
-        yield where, {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
+        yield where, {name: _value(cell) for name, cell in zip(header, cells, strict=False) if name}

@@ -52,9 +52,9 @@ class _Scanner:
             self._advance(self._at + 1)
         return found
 
-    def record(self) -> Record:
+    def record(self, number: int | None = None) -> Record:
         self.peek()
-        where = self.where
+        where = self.where if number is None else f"{self.where}, row {number}"
         try:
             value, end = self._decoder.raw_decode(self._text, self._at)
         except json.JSONDecodeError as error:
@@ -62,7 +62,9 @@ class _Scanner:
             if reached - self._at > MAX_ROW_CHARS:
                 raise too_large(where) from None
             line = self._line + self._text.count("\n", self._at, error.pos)
-            cause = f"{error.msg.removesuffix(' at')} at line {line}, column {error.colno}"
+            cause = (
+                f"{error.msg.removesuffix(' at')} at character {error.pos - self._at + 1} of the row, on line {line}"
+            )
             raise UserError(f"{where}: broken JSON ({cause}). Mend or remove the row.") from None
         except (ValueError, RecursionError) as error:
             raise UserError(f"{where}: broken JSON ({error}). Mend or remove the row.") from None
@@ -75,17 +77,25 @@ class _Scanner:
         raise UserError(f"{where}: a row must be a JSON object or string, not {json.dumps(value)[:40]}.")
 
 
+def _is_table(row: dict[str, Any]) -> bool:
+    """As pandas writes one by default, or {"data": [...]}."""
+    by_index = all(isinstance(column, dict) and "0" in column for column in row.values())
+    return bool(row) and (by_index or (set(row) <= {"data", "rows", "schema"} and list in map(type, row.values())))
+
+
 def json_records(path: Path, encoding: str | None) -> Iterator[Record]:
     with open_text(path, encoding) as file:
         scanner = _Scanner(path, file)
         while scanner.peek():
             if not scanner.take("["):
-                yield scanner.record()
+                where, row = scanner.record()
+                if _is_table(row):
+                    raise UserError(f"{where}: this object holds a whole table. Save it as an array of rows.")
+                yield where, row
                 continue
             count = 0
             while not scanner.take("]"):
                 if count and not scanner.take(","):
                     raise UserError(f"{scanner.where}: broken JSON (no ',' or ']' after row {count}). Is it cut short?")
-                where, row = scanner.record()
                 count += 1
-                yield f"{where}, row {count}", row
+                yield scanner.record(count)

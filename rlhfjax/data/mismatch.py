@@ -2,6 +2,8 @@
 
 from rlhfjax.data.completions import Cutter, Sequence
 
+SWAPS_TRIED = 64  # bounds the search where most rows share one prompt
+
 
 def mismatched(sequences: list[Sequence], cutter: Cutter) -> list[Sequence]:
     """Every completion is used once, and as far as the batch allows never after a prompt that it answers there."""
@@ -16,7 +18,9 @@ def mismatched(sequences: list[Sequence], cutter: Cutter) -> list[Sequence]:
 
     donors = [(row + 1) % count for row in range(count)]
     for row in range(count):
-        for other in range(count) if clashes(row, donors[row]) else ():
+        for other in ((row + ahead) % count for ahead in range(1, min(count, SWAPS_TRIED))):
+            if not clashes(row, donors[row]):
+                break
             mine, theirs = donors[row], donors[other]
             if clashes(row, theirs) + clashes(other, mine) < clashes(row, mine) + clashes(other, theirs):
                 donors[row], donors[other] = theirs, mine

@@ -54,9 +54,21 @@ class Renderer:
         def offset(turns: int, open_reply: bool) -> int:
             return len(os.path.commonprefix([text, self._apply(where, messages[:turns], open_reply)]))
 
-        return Rendered(
-            text, [(offset(i, True), len(text) if i == replies[-1] else offset(i + 1, False)) for i in replies]
-        )
+        def span(turn: int) -> tuple[int, int]:
+            start = offset(turn, True)
+            # A template may render a turn differently while it is the last, so look for the reply itself too.
+            ending = messages[turn]["content"].strip()[-40:]
+            if ending not in text[start:]:
+                raise UserError(f"{where}: the chat template leaves out the assistant's reply. Check --chat-template.")
+            if turn == replies[-1]:
+                return start, len(text)
+            end = offset(turn + 1, False)
+            if ending not in text[start:end]:
+                end = text.index(ending, start) + len(ending)
+                end += len(eos) if (eos := self._tokenizer.eos_token) and text.startswith(eos, end) else 0
+            return start, end
+
+        return Rendered(text, list(map(span, replies)))
 
     def for_scoring(self, where: str, prompt: Content, completion: Content) -> str:
         """Prompt and response as PPO hands them to a reward: without the marks that close the last turn."""
@@ -75,5 +87,5 @@ class Renderer:
             return self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=open_reply, eos_token=self._tokenizer.eos_token or ""
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise UserError(f"{where}: the chat template failed on this conversation: {first_line(error)}") from error

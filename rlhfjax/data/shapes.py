@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Literal
 
 from rlhfjax.data.cells import Cells, Content, Messages
@@ -50,41 +52,57 @@ class Example:
 class Shape:
     need: Need
     parts: tuple[str, ...]
+    """What every row must have."""
     columns: dict[str, str]
+    options: DataOptions
 
     @classmethod
     def of(cls, first: Record, need: Need, options: DataOptions) -> "Shape":
-        """The best layout that the row has, preferring one with the columns that the user named."""
+        """The best layout that the row has, among those with the columns that the user named."""
         where, row = first
         columns = find_columns(where, row, options)
-        possible = [parts for parts in _LAYOUTS[need] if set(parts) <= set(columns)]
-        if not possible:
-            raise UserError(f"{where}: {_REMEDIES[need]} {list_columns(row)}")
-        parts = max(possible, key=lambda parts: len(set(parts) & set(options.named_columns())))
-        # Beside plain text a label is usually a class, as in a sentiment data set; beside an answer it is a verdict.
-        is_verdict = "label" in options.named_columns() or not {"text", "chosen"} & set(parts)
-        if need == "completions" and "label" in columns and is_verdict:
-            parts += ("label",)
-        if need == "pairs" and "margin" in columns:
-            parts += ("margin",)
-        return cls(need, parts, columns)
+        named = {part for part, name in options.named_columns().items() if name}
+        if need == "prompts":
+            named &= {*PROMPT_PARTS, "text"}
+        layouts = (parts + _optional_parts(need, parts, columns, named) for parts in _LAYOUTS[need])
+        parts = next((parts for parts in layouts if named <= set(parts) <= set(columns)), None)
+        if parts is None:
+            given = f"with {' and '.join(f'--{part}-column' for part in sorted(named))}, " if named else ""
+            raise UserError(f"{where}: {given}{_REMEDIES[need]} {list_columns(row)}")
+        return cls(need, parts, columns, options)
 
     @property
     def opens_text(self) -> bool:
         """Whether prompts are the openings of texts, rather than requests that matter most at their end."""
         return self.parts == ("text",) or self.columns.get(self.parts[0]) == "text"
 
-    def describe(self, example: Example) -> str:
+    def describe(self, first: Record) -> str:
         styles = {"instruction": "Alpaca", "chosen": "implicit prompt"}
-        kinds = ["plain" if isinstance(example.prompt, str) else "conversational", styles.get(self.parts[0])]
-        columns = (part if self.columns[part] == part else f"{part} from {self.columns[part]!r}" for part in self.parts)
-        return f"{' + '.join(columns)} ({', '.join(filter(None, kinds))})"
+        kinds = ["plain" if isinstance(self.read(first).prompt, str) else "conversational", styles.get(self.parts[0])]
+        used = (*self.parts, *(part for part in self._extras if part in self.columns))
+        columns = (part if self.columns[part] == part else f"{part} from {self.columns[part]!r}" for part in used)
+        unused = ", ".join(map(repr, Cells(first, self.columns).without(*used)))
+        others = f"; {'for the reward' if self.need == 'prompts' else 'not used'}: {unused}" if unused else ""
+        return f"{' + '.join(columns)} ({', '.join(filter(None, kinds))}){others}"
+
+    @property
+    def _extras(self) -> tuple[str, ...]:
+        """Parts that a row may have or lack."""
+        return {"text": (), "instruction": ("system", "history", "input")}.get(self.parts[0], ("system",))
+
+    def _cells(self, record: Record) -> Cells:
+        """JSON rows differ in their keys, so a later one can have parts that the first had not."""
+        cells = Cells(record, find_columns(*record, self.options) | self.columns)
+        for part in _optional_parts(self.need, self.parts, ("label", "margin"), ()):
+            if part not in self.parts and cells.has(part):
+                raise cells.refuse(part, "is here, but not in the first row. Give it in every row or in none.")
+        return cells
 
     def read(self, record: Record) -> Example:
-        cells = Cells(record, self.columns)
+        cells = self._cells(record)
         answers = [cells.content(part) for part in self.parts if part in ("completion", *PAIR)]
         prompt, completions = self._split(cells, answers)
-        if cells.has("system") and self.parts[0] != "text" and (system := cells.text("system")):
+        if "system" in self._extras and (system := cells.optional_text("system")):
             prompt, completions = _as_messages(prompt, "user"), [_as_messages(c, "assistant") for c in completions]
             if not prompt or prompt[0]["role"] != "system":
                 prompt = [{"role": "system", "content": system}, *prompt]
@@ -108,28 +126,47 @@ class Shape:
                 request = "\n\n".join(filter(None, [cells.text("instruction"), cells.optional_text("input")]))
                 prompt = [*cells.exchanges("history"), {"role": "user", "content": request}]
             case "messages" if not answers:
-                return self._split_conversation(cells)
+                return self._split_conversation(cells, "messages")
             case "messages":
                 prompt = cells.messages("messages")
             case _:
                 prompt = cells.content("prompt")
-        if all(isinstance(content, str) for content in (prompt, *answers)):
-            return prompt, answers
-        replies = [_as_messages(answer, "assistant") for answer in answers]
-        if len(replies) == 2 and replies[0][0]["role"] != "assistant":  # whole conversations that repeat the prompt
-            return _implicit_prompt(cells, *replies)
-        return _as_messages(prompt, "user"), replies
+        if isinstance(prompt, str) and all(isinstance(answer, str) for answer in answers):
+            texts = list(map(str, answers))
+            repeated = len(texts) == 2 and all(text.startswith(prompt) for text in texts)
+            return prompt, [text.removeprefix(prompt) if repeated else text for text in texts]
+        given, replies = _as_messages(prompt, "user"), [_as_messages(answer, "assistant") for answer in answers]
+        if not replies or replies[0][0]["role"] == "assistant":
+            return given, replies
 
-    def _split_conversation(self, cells: Cells) -> tuple[Messages, list[Messages]]:
+        # The answers are whole conversations, which may repeat some or all of the prompt.
+        own: Any
+        own, replies = (
+            _implicit_prompt(cells, *replies) if replies[1:] else self._split_conversation(cells, "completion")
+        )
+        said = {message["content"].strip() for message in own}
+        return [*takewhile(lambda message: message["content"].strip() not in said, given), *own], replies
+
+    def _split_conversation(self, cells: Cells, part: str) -> tuple[Messages, list[Messages]]:
         """SFT learns every reply. A label judges the last, and PPO writes the last anew."""
-        messages = cells.messages("messages")
+        messages = cells.messages(part)
         replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         if self.need == "prompts":
             return messages[:-1] if replies[-1:] == [len(messages) - 1] else messages, []
         if not replies:
-            raise cells.refuse("messages", "has no assistant message to train on. Remove the row.")
+            raise cells.refuse(part, "has no assistant message to train on. Remove the row.")
         start = replies[-1] if "label" in self.parts else replies[0]
         return messages[:start], [messages[start : replies[-1] + 1]]
+
+
+def _optional_parts(
+    need: Need, parts: tuple[str, ...], present: Container[str], named: Container[str]
+) -> tuple[str, ...]:
+    # Beside plain text a label is usually a class, as in a sentiment data set; beside an answer it is a verdict.
+    is_verdict = "label" in named or not {"text", "chosen"} & set(parts)
+    if need == "completions" and "label" in present and is_verdict:
+        return ("label",)
+    return ("margin",) if need == "pairs" and "margin" in present else ()
 
 
 def _as_messages(content: Content, role: str) -> Messages:

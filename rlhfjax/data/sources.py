@@ -1,5 +1,6 @@
 """From a file, a folder, a hub name or a `Dataset` to a stream of rows that know where they came from."""
 
+import os
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -35,11 +36,13 @@ def records(source: Source, options: DataOptions, splits: tuple[str, ...] = TRAI
 def _records(source: Source, options: DataOptions, splits: tuple[str, ...]) -> Iterator[Record]:
     if not isinstance(source, str | Path):
         return _dataset_records(source_name(source), source, splits)
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if not path.is_file():
         name, _, split = str(source).partition(":")
-        return _dataset_records(name, _open_dataset(name, suffix, options), (split,) if split else splits)
+        dataset = _open_dataset(name, suffix, options)
+        require(not split or isinstance(dataset, dict), f"{name} has no splits. Leave out :{split}.")
+        return _dataset_records(name, dataset, (split,) if split else splits)
     match suffix:
         case ".jsonl" | ".ndjson" | ".json":
             return json_records(path, options.encoding)
@@ -54,7 +57,7 @@ def _records(source: Source, options: DataOptions, splits: tuple[str, ...]) -> I
 
 
 def _open_dataset(name: str, suffix: str, options: DataOptions) -> Any:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.is_dir():
         saved = (path / "state.json").exists() or (path / "dataset_dict.json").exists()
         require(saved, f"{name} is a folder, and not one from Dataset.save_to_disk. Name a file in it.")

@@ -84,7 +84,7 @@ def prepare(source: Source, encoder: Encoder, options: DataOptions, splits: tupl
         table = datasets.Dataset.from_file(path)
 
     summary = (
-        f"{name}: {shape.describe(shape.read(first))}\n"
+        f"From {first[0]}: {shape.describe(first)}\n"
         f"  {read:,} rows read, {written:,} used{notes or '; none cut or dropped'}\n{encoder.show(table[0])}"
     )
     return Table(table, digest.hexdigest()[:16], summary)

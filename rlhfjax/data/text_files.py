@@ -38,7 +38,8 @@ def open_text(path: Path, encoding: str | None) -> IO[str]:
     if not marked and not encoding and start.count(0) > len(start) // 4:
         encoding = "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
     try:
-        codec = codecs.lookup(marked or encoding or "utf-8").name
+        codec = marked or encoding or "utf-8"
+        "a".encode(codec)
     except LookupError:
         raise UserError(f"--encoding {encoding!r} is not an encoding. Try utf-8, utf-16 or cp1252.") from None
     return io.TextIOWrapper(_open_bytes(path), codec, errors="surrogateescape")
@@ -59,7 +60,8 @@ def check_row(where: str, text: str) -> str:
 def checked_lines(path: Path, encoding: str | None) -> Iterator[str]:
     with open_text(path, encoding) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
-            yield check_row(f"{path}, line {number}", line)
+            # Files joined end to end have byte-order marks between their rows.
+            yield check_row(f"{path}, line {number}", line).removeprefix("\ufeff")
 
 
 def plain_records(path: Path, encoding: str | None) -> Iterator[Record]:

@@ -30,14 +30,20 @@ def prompt_tokens(tokenizer: Any, texts: Sequence[str], limit: int, keep_start: 
     return prompts
 
 
-def classifier_tokens(tokenizer: Any, texts: Sequence[str], limit: int) -> list[tuple[list[int], bool]]:
-    """Each text's ids as a classifier takes them, and whether they were cut to `limit`, from the prompt's side."""
-    special = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"].index(0)
+def special_counts(tokenizer: Any) -> tuple[int, int]:
+    """How many special tokens the tokenizer puts before a text, and after it."""
+    special = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+    return special.index(0), special[::-1].index(0)
+
+
+def classifier_tokens(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+    """Each text's ids as a classifier takes them, uncut and never empty."""
     rows = []
     for ids in tokenizer(list(texts), verbose=False)["input_ids"]:
         while ids and ids[-1] == tokenizer.pad_token_id:  # transformers would score the token before these
             ids.pop()
-        rows.append((keep_end(ids, limit, special) or [start_token(tokenizer)], len(ids) > limit))
+        doubled = ids[:2] == [tokenizer.bos_token_id] * 2  # by a chat template and by the tokenizer
+        rows.append(ids[doubled:] or [start_token(tokenizer)])
     return rows
 
 

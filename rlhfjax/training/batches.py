@@ -36,7 +36,7 @@ def make_encoder(command: str, tokenizer: Any, max_length: int, template: str | 
 
 def encode_batch(algorithm: Command, tokenizer: Any, rows: Sequence[Mapping[str, Any]], max_length: int) -> Batch:
     """A batch for a loop of your own, from rows in any shape that the data layer recognises, padded to `max_length`."""
-    require(len(rows), "A batch needs rows.")
+    require(len(rows) > (algorithm == "kto"), "A batch needs rows, and for KTO two or more.")
     encoder = make_encoder(algorithm, tokenizer, max_length, None, False)
     records = [(f"row {number}", dict(row)) for number, row in enumerate(rows, 1)]
     shape = Shape.of(records[0], encoder.need, DataOptions())

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rlhfjax.data.tokens import classifier_tokens, pad
+from rlhfjax.data.tokens import classifier_tokens, keep_end, pad, special_counts
 from rlhfjax.errors import UserError
 from rlhfjax.hub import load_classifier
 
@@ -27,6 +27,7 @@ class ClassifierReward:
         self.labels = self._model.network.labels
         self.label_index = _label_index(str(name), self.labels, label)
         self.truncated = 0
+        self._lead, _ = special_counts(self._model.tokenizer)
         limit = self._model.network.max_positions
         # Small calls waste little on a last, half-empty one; an accelerator needs large ones.
         self._budget = limit if jax.default_backend() == "cpu" else 16 * limit
@@ -38,9 +39,9 @@ class ClassifierReward:
 
     def logits(self, texts: Sequence[str]) -> np.ndarray:
         """`[len(texts), len(labels)]`."""
-        encoded = classifier_tokens(self._model.tokenizer, texts, self._widths[-1])
-        self.truncated = sum(cut for _, cut in encoded)
-        rows = [tokens for tokens, _ in encoded]
+        whole, limit = classifier_tokens(self._model.tokenizer, texts), self._widths[-1]
+        self.truncated = sum(len(row) > limit for row in whole)
+        rows = [keep_end(row, limit, self._lead) for row in whole]
         calls = []
         for width, group in self._groups([len(row) for row in rows]):
             filler: list[list[int]] = [[]] * (self._rows(width) - len(group))

@@ -44,8 +44,8 @@ def test_each_epoch_and_each_evaluation_sees_every_row_once(rows, size, seed):
     assert sorted(np.concatenate([batch[real] for batch, real in single_pass(rows, size)])) == list(range(rows))
 
 
-def test_a_batch_beyond_the_sample_still_fits():
-    assert Buckets([Extent(8, 16, 0)], 100).fit(Extent(100, 900, 50)).holds(Extent(100, 900, 50))
+def test_a_batch_beyond_the_sample_grows_only_what_it_overflows():
+    assert Buckets([Extent(8, 640, 0)], 1000).fit(Extent(950, 1500, 5)) == Extent(1000, 2560, 8)
 
 
 @pytest.mark.parametrize("groups", [1, 4])

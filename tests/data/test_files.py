@@ -102,6 +102,22 @@ def test_json_rows_that_cross_the_readers_window(tmp_path, monkeypatch):
     assert [row for _, row in json_files.json_records(path, None)] == ROWS * 20
 
 
+def test_a_line_of_data_is_not_taken_for_the_header(tmp_path):
+    text = 'prompt,completion\nfirst,one\nTable,"Use:\nquestion,answer,notes\nWho,Bob,x"\nquestion,answer\n'
+    rows = table_of(saved(tmp_path, "a.csv", text + "\ufeff" + text), command="sft").rows
+    assert [TOKENIZER.decode(row[0])[:8] for row in rows["tokens"]] == ["firstone", "TableUse", "question"] * 2
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr])
+def test_conversations_in_cells(tmp_path, write):
+    row = {"prompt": [{"role": "user", "content": "Hi"}], "completion": [{"role": "assistant", "content": "It's me"}]}
+    with (tmp_path / "a.csv").open("w") as file:
+        csv.writer(file).writerows([row, map(write, row.values())])
+    assert (
+        len({table_of(x, command="sft").digest for x in (tmp_path / "a.csv", datasets.Dataset.from_list([row]))}) == 1
+    )
+
+
 def test_column_flags(tmp_path):
     path = saved(tmp_path, "a.csv", "Title\n" + as_csv(header=("Asked", "Best Answer", "Thumbs")))
     assert_clean(table_of(path, prompt_column="asked", completion_column="best_answer", label_column="Thumbs"))
@@ -152,6 +168,13 @@ REFUSED = [
     ("a.jsonl", '{"a":' * 100_000, "line 1: broken JSON"),
     ("a.jsonl", GOOD + GOOD.replace('"b"', f'"{"b" * 8 * MAX_ROW_CHARS}"'), "line 2: the row is longer than the limit"),
     ("a.jsonl", "\n", "has no rows"),
+    ("a.json", '{"prompt": {"0": "a"}, "completion": {"0": "b"}}', "holds a whole table"),
+    ("a.json", f"[{GOOD.strip()}, {GOOD[:20]}]", "line 1, row 2: broken JSON"),
+    (
+        "a.csv",
+        HEADER + "a,b,1\n" * 60 + 'a,"b' + "b\n" * MAX_ROW_CHARS + '",1',
+        "line 62: the row is longer than the limit",
+    ),
     ("a.json", f"[{GOOD},{GOOD}", "no ',' or ']' after row 2"),
     ("a.json", f"[{GOOD},{GOOD.replace('true', '0.5')}]", "line 2, row 2: 'label' is 0.5"),
     ("a.csv", HEADER + '"a\nb",c,1\nd,e,maybe\n', "a.csv, line 4: 'label' is 'maybe'"),

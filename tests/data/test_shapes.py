@@ -12,7 +12,7 @@ from rlhfjax.data.rendering import Renderer
 from rlhfjax.data.table import prepare
 from rlhfjax.errors import UserError
 from rlhfjax.training.batches import make_encoder
-from tests.tiny import DISTILGPT2, write_jsonl
+from tests.tiny import DISTILGPT2, save_tiny_judge, write_jsonl
 
 END = "<|endoftext|>"
 
@@ -34,9 +34,8 @@ def gpt2():
 def table(gpt2, tmp_path):
     def make(command, *rows, max_length=64, unpair=False, template=None, tokenizer=gpt2, **options):
         tokenizer = copy.copy(tokenizer)
-        if template:
-            tokenizer.chat_template = template
-        encoder = make_encoder(command, tokenizer, max_length, None, unpair)
+        (tmp_path / "chat.jinja").write_text(template or "")
+        encoder = make_encoder(command, tokenizer, max_length, template and str(tmp_path / "chat.jinja"), unpair)
         return prepare(write_jsonl(tmp_path / "rows.jsonl", rows), encoder, DataOptions(**options))
 
     return make
@@ -76,6 +75,8 @@ def marked(gpt2):
         ),
         ({"instruction": "Add", "input": "1, 2", "output": "3"}, f"User: Add\n\n1, 2\n\nAssistant:[ 3{END}]"),
         ({"prompt": "It was", "chosen": " good", "rejected": " bad"}, f"It was[ good{END}]"),
+        ({"input": "It was", "output": " good"}, f"It was[ good{END}]"),
+        ({"prompt": "Hi", "completion": [user("Hi"), bot("Yes")]}, f"User: Hi\n\nAssistant:[ Yes{END}]"),
     ],
 )
 def test_sft(table, marked, row, expected):
@@ -91,6 +92,16 @@ TURNS = "\n\nHuman: Hi\n\nAssistant: Yes\n\nHuman: So\n\nAssistant:"
     [
         ({"prompt": "It is:", "chosen": " a good", "rejected": " a gory"}, "It is:"),
         ({"chosen": f"{TURNS} a good", "rejected": f"{TURNS} a gory"}, TURNS),
+        ({"prompt": TURNS, "chosen": f"{TURNS} a good", "rejected": f"{TURNS} a gory"}, TURNS),
+        ({"input": "It is:", "chosen": " a good", "rejected": " a gory"}, "It is:"),
+        (
+            {
+                "prompt": [{"role": "system", "content": "Be kind"}, user("Hi")],
+                "chosen": [user("Hi"), bot("a good")],
+                "rejected": [user("Hi"), bot("a gory")],
+            },
+            f"System: Be kind\n\n{CHAT}",
+        ),
         ({"prompt": [user("Hi")], "chosen": [bot("a good")], "rejected": [bot("a gory")]}, CHAT),
         ({"chosen": [user("Hi"), bot("a good")], "rejected": [user("Hi"), bot("a gory")]}, CHAT),
         ({"prompt": "Hi", "chosen": [user("Hi"), bot("a good")], "rejected": [user("Hi"), bot("a gory")]}, CHAT),
@@ -141,6 +152,10 @@ def test_a_template_and_a_tokenizer_that_both_add_bos_and_eos_give_one_of_each(t
     )
     chat = table("sft", {"messages": [user("Hi"), bot("Yes")]}, template=template, tokenizer=tokenizer)
     assert marked(chat) == [f"{END}<user> Hi\n<assistant>[ Yes{END}]"]
+    pair = {"prompt": [user("Hi")], "chosen": [bot("Yes")], "rejected": [bot("No")]}
+    assert (
+        marked(table("reward", pair, template=template, tokenizer=tokenizer))[0] == f"{END}<user> Hi\n<assistant> Yes"
+    )
     cut = table("sft", {"prompt": "a b c d", "completion": " e"}, max_length=4, tokenizer=tokenizer)
     assert marked(cut) == [f"{END} d[ e{END}]"]
 
@@ -178,6 +193,9 @@ def test_prompts(gpt2, row, expected):
         ("kto", {"chosen": "a", "rejected": "b"}, "--unpair"),
         ("sft", {"messages": [user("Hi")]}, "no assistant message"),
         ("sft", {"messages": [{"role": "narrator", "content": "Hi"}]}, "the role 'narrator'"),
+        ("sft", {"messages": [user("Hi"), bot("No") | {"weight": 0}]}, "Weights are not supported"),
+        ("sft", {"messages": [user("Hi"), bot("No")] * 501}, "limit of 1,000 messages"),
+        ("reward", {"chosen": "a", "rejected": "b", "margin": 10**400}, "not a number"),
         ("sft", {"messages": "Hi"}, "not a list of messages"),
         ("dpo", {"chosen": "a", "rejected": [bot("b")]}, "both text or both messages"),
         ("reward", {"chosen": "a", "rejected": "b", "margin": "1,5"}, "'1,5', not a number"),
@@ -186,3 +204,47 @@ def test_prompts(gpt2, row, expected):
 def test_a_row_that_fits_no_shape_is_named(table, command, row, message):
     with pytest.raises(UserError, match=f"rows.jsonl, line 1: .*{message}"):
         table(command, row)
+
+
+def test_a_reward_pair_keeps_one_prompt_and_its_closing_token(table, marked, tmp_path):
+    row = {"prompt": "a b c d", "chosen": " x" * 9, "rejected": " y"}
+    assert marked(table("reward", row, max_length=8)) == [" c d x x x x x x", " c d y"]
+    bert = AutoTokenizer.from_pretrained(save_tiny_judge(tmp_path / "judge"))
+    pair = table(
+        "reward", {"prompt": "the the film", "chosen": " is" * 9, "rejected": ""}, max_length=9, tokenizer=bert
+    )
+    assert bert.batch_decode(pair.rows[0]["tokens"]) == ["[CLS] film is is is is is is [SEP]", "[CLS] film [SEP]"]
+
+
+def test_the_longer_answer_baseline(table):
+    rows = [{"prompt": "", "chosen": chosen, "rejected": "bb"} for chosen in ("a", "aa", "aaa")]
+    assert table("dpo", *rows).column("longer_wins").tolist() == [0, 0.5, 1]
+
+
+def test_a_later_row_may_have_an_input_but_not_a_label_that_the_first_lacked(table, marked):
+    first = {"instruction": "Hi", "output": "Yes"}
+    assert marked(table("sft", first, first | {"input": "you"}))[1] == f"User: Hi\n\nyou\n\nAssistant:[ Yes{END}]"
+    with pytest.raises(UserError, match="line 2: 'label' is here, but not in the first row"):
+        table("sft", first, first | {"label": False})
+
+
+def test_a_named_column_is_never_ignored_and_unused_ones_are_listed(table):
+    row = {"text": "Article", "summary": "Short"}
+    with pytest.raises(UserError, match=r"with --completion-column, found nothing to train on.*--prompt-column"):
+        table("sft", row, completion_column="summary")
+    assert "text (plain); not used: 'summary'" in table("sft", row).summary
+    glued = table("sft", row, prompt_column="text", completion_column="summary")
+    assert "1 with no space between prompt and completion" in glued.summary
+
+
+def test_a_template_that_renders_the_last_turn_differently_or_not_at_all(table, marked):
+    row = {"messages": [user("Hi"), bot("Yes"), user("So"), bot("No")]}
+    template = (
+        "{% for m in messages %}{{ m.role }}:{{ ' hm' if loop.last and m.role == 'assistant' else '' }}"
+        " {{ m.content + eos_token }}{% endfor %}{{ 'assistant:' if add_generation_prompt else '' }}"
+    )
+    expected = f"user: Hi{END}assistant:[ Yes{END}]user: So{END}assistant:[ hm No{END}]"
+    assert marked(table("sft", row, template=template)) == [expected]
+    for template, message in (("chatml", "leaves out the assistant's reply"), ("{{ 1 + 'a' }}", "template failed")):
+        with pytest.raises(UserError, match=message):
+            table("sft", row, template=template)

@@ -55,13 +55,13 @@ def test_kto_starts_at_a_half_and_resumes_bit_for_bit(run, tmp_path, one_device)
 
 
 def test_a_reference_computed_ahead_is_dropped_and_changes_nothing(run, monkeypatch):
-    live = run("dpo", "--steps 4")
+    live = run("kto", "--unpair --steps 4")
     references, step = [], offline._OfflineJob.step
     monkeypatch.setattr(
         offline._OfflineJob, "step", lambda job, *a: references.append(job.frozen.reference) or step(job, *a)
     )
-    run("dpo", "--steps 2 --precompute-reference", "ahead", evaluate=False)
-    ahead = run("dpo", "--steps 4 --precompute-reference", "ahead")
+    run("kto", "--unpair --steps 2 --precompute-reference", "ahead", evaluate=False)
+    ahead = run("kto", "--unpair --steps 4 --precompute-reference", "ahead")
     assert references == [None] * 4
     assert ahead[-1] | {"step_seconds": 0} == approx(live[-1] | {"step_seconds": 0}, abs=1e-4)
 
