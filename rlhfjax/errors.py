@@ -1,5 +1,7 @@
 """The one exception for mistakes that the caller can mend."""
 
+import math
+
 
 class UserError(ValueError):
     """Bad input. The message names the cause and the remedy; the command line prints it and exits with status 2."""
@@ -20,8 +22,11 @@ def require_positive(config: object, *names: str) -> None:
 def require_between(config: object, low: float, high: float, *names: str) -> None:
     for name in names:
         value = getattr(config, name)
-        bounds = f"at least {low}" if high == float("inf") else f"from {low} to {high}"
-        require(value is None or low <= value <= high, f"{flag(name)} must be {bounds}, not {value}.")
+        bounds = f"at least {low} and finite" if high == float("inf") else f"from {low} to {high}"
+        require(
+            value is None or (low <= value <= high and math.isfinite(value)),
+            f"{flag(name)} must be {bounds}, not {value}.",
+        )
 
 
 def require_not_negative(config: object, *names: str) -> None:

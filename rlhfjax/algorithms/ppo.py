@@ -25,6 +25,7 @@ from rlhfjax.algorithms.update import (
     summed_gradient,
 )
 from rlhfjax.core.masks import global_sum
+from rlhfjax.errors import require
 from rlhfjax.models import Policy, Prompts, Responses, generate
 from rlhfjax.models.generation import response_hidden, tokens_in_play
 from rlhfjax.models.policy import Params
@@ -111,7 +112,8 @@ class _Steps:
     ) -> tuple[PPOState, Metrics]:
         c, axis_name = self.config, self.axis_name
         chex.assert_equal_shape([rollout.mask, rollout.tokens])
-        chex.assert_shape(scores, rollout.tokens.shape[: max(scores.ndim, 1)], custom_message="scores")
+        shapes = rollout.tokens.shape[:1], rollout.tokens.shape
+        require(scores.shape in shapes, f"Scores must have the shape {shapes[0]} or {shapes[1]}, not {scores.shape}.")
         devices = device_count(axis_name)
         batch_size = len(scores) * devices
         check_split(devices, batch=batch_size, minibatch=c.minibatch_size, microbatch=c.microbatch_size)

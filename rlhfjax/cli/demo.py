@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlhfjax.data.sources import Source
+from rlhfjax.errors import require
 from rlhfjax.training import ClassifierReward, GenerateSettings, PPOSettings, generate_text, train_ppo
 from rlhfjax.training.console import printable, say
 
@@ -13,7 +14,7 @@ SAMPLES_EACH, SHOWN = 2, 6
 
 @dataclass(frozen=True, kw_only=True)
 class DemoSettings(PPOSettings):
-    """Teach distilgpt2 to write positive reviews. Takes every flag of `rlhfjax ppo`."""
+    """Teach distilgpt2 to write positive reviews. Takes the flags of `rlhfjax ppo`."""
 
     model: str | Path = "distilbert/distilgpt2"
     data: Source = str(OPENERS / "train.txt")
@@ -30,6 +31,11 @@ class DemoSettings(PPOSettings):
 
 
 def run_demo(settings: DemoSettings) -> None:
+    # Checked first, and not kept: its memory is better spent on training.
+    is_judge = (
+        ".py:" not in settings.reward and len(ClassifierReward(settings.reward, settings.reward_label).labels) > 1
+    )
+    require(is_judge, "The demo counts positive samples, so its --reward needs two labels or more. Use rlhfjax ppo.")
     train_ppo(settings)
     say("Sampling from held-out openers, before and after.")
     openers = (OPENERS / "held_out.txt").read_text("utf-8").splitlines() * SAMPLES_EACH

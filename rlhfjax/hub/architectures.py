@@ -50,6 +50,8 @@ def _activation(name: str) -> str:
 
 
 def _sizes(config: Any, first_position: int = 0) -> dict[str, Any]:
+    width, heads = config.hidden_size, config.num_attention_heads
+    require(heads > 0 and width % heads == 0, f"config.json: {heads} heads do not divide a width of {width}.")
     return {
         "vocab_size": config.vocab_size,
         "max_positions": config.max_position_embeddings - first_position,

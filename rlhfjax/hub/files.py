@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.utils import disable_progress_bars
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from rlhfjax.errors import UserError, first_line, require
 
@@ -36,7 +36,7 @@ def reading(what: object) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+    except Exception as error:  # tokenizers raises plain Exception
         raise UserError(f"Cannot read {what}: {first_line(error)}") from error
 
 

@@ -42,6 +42,8 @@ def load_policy(name: str | Path, *, dtype: str = "float32", remat: bool = False
     architecture, config = _read_config(checkpoint)
     if architecture.policy is None:
         raise UserError(f"{name} is a {config.model_type} model, which cannot generate text. A policy must be gpt2.")
+    is_classifier = architecture.classifier_class in (config.architectures or ())
+    require(not is_classifier, f"{name} is a classifier or a reward model. A policy must be a language model.")
     ours = architecture.config(config, dtype=jnp.dtype(dtype), remat=remat)
     tokenizer = _read_tokenizer(checkpoint, config)
     # Of the generation config, only special tokens: its top-k or penalties would change the policy unseen.
@@ -149,4 +151,9 @@ def _read_params(
             f"{checkpoint.name}: {found} has the shape {weight.shape}, but config.json implies {wanted.shape}.",
         )
         params[path] = jnp.asarray(weight)
+    blocks = len({path[0] for path in params if path[0].startswith("block_")})
+    beyond = plain(f"{architecture.block}.{blocks}.")
+    require(
+        not any(name.startswith(beyond) for name in stored), f"{checkpoint.name} has more layers than config.json says."
+    )
     return unflatten_dict(params)

@@ -73,7 +73,8 @@ def check_fits(policy: Policy, sampling: Sampling, prompt_tokens: int) -> None:
     require(
         prompt_tokens + sampling.max_new_tokens <= policy.max_positions,
         f"Prompts of {prompt_tokens} tokens and responses of {sampling.max_new_tokens} pass the model's "
-        f"{policy.max_positions} positions. Lower --max-prompt-tokens or --max-new-tokens.",
+        f"{policy.max_positions} positions. Lower --max-new-tokens, or shorten the prompts "
+        "(in training, with --max-prompt-tokens).",
     )
     for token in sampling.stop_tokens:
         require(0 <= token < policy.vocab_size, f"--stop-tokens: {token} is not among {policy.vocab_size} token ids.")

@@ -38,6 +38,8 @@ def pmap_algorithm(algorithm: Algorithm, devices: Sequence[Any] | None = None) -
 
         def call(state: Any, frozen: Any, *rows: Any) -> Any:
             arrays = tuple(np.asarray(x) if isinstance(x, list | tuple) else x for x in rows)
+            sizes = sorted({np.shape(x)[:1] for x in jax.tree.leaves(arrays)})
+            require(len(sizes) == 1, f"Every array of a batch, and its scores, must have one length, not {sizes}.")
             return pmapped(state, frozen, jax.tree.map(split, arrays))
 
         return call

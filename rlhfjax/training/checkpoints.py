@@ -39,9 +39,12 @@ class Checkpoints:
 
     def save(self, state: TrainState) -> None:
         """A checkpoint appears whole or not at all."""
-        with self._open(state) as checkpointer:
-            if checkpointer.latest is None or checkpointer.latest.step < int(state.step):
-                checkpointer.save(int(state.step), _named_arrays(state), force=True)
+        try:
+            with self._open(state) as checkpointer:
+                if checkpointer.latest is None or checkpointer.latest.step < int(state.step):
+                    checkpointer.save(int(state.step), _named_arrays(state), force=True)
+        except ValueError as error:  # how tensorstore reports a full disk
+            raise OSError(first_line(error)[:200]) from error
 
     def restore(self, fresh: State) -> State:
         """The latest state, which takes over the memory and the devices of `fresh`; or `fresh` if there is none."""

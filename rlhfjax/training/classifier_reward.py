@@ -11,6 +11,7 @@ import numpy as np
 from rlhfjax.data.tokens import classifier_tokens, keep_end, pad, special_counts
 from rlhfjax.errors import UserError
 from rlhfjax.hub import load_classifier
+from rlhfjax.hub.load import weights_digest
 
 NARROWEST = 32
 
@@ -26,6 +27,7 @@ class ClassifierReward:
         self._model, self._params = load_classifier(name)
         self.labels = self._model.network.labels
         self.label_index = _label_index(str(name), self.labels, label)
+        self.digest = weights_digest(self._params)
         self.truncated = 0
         self._lead, _ = special_counts(self._model.tokenizer)
         limit = self._model.network.max_positions

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import optax
 
 from rlhfjax.algorithms import TrainState
 from rlhfjax.algorithms.state import Metrics
@@ -41,8 +42,10 @@ class Job(ABC):
 
     def build(self, make: Callable[..., Any], config: Any, updates_per_step: int = 1) -> None:
         self.schedule = make_schedule(self.settings, self.steps, updates_per_step)
-        optimizer = make_optimizer(self.settings, self.schedule)
-        self.algorithm = on_devices(make, self.model.network, optimizer, config, debug=self.settings.debug)
+        self.algorithm = on_devices(make, self.model.network, self.optimizer(), config, debug=self.settings.debug)
+
+    def optimizer(self) -> optax.GradientTransformation:
+        return make_optimizer(self.settings, self.schedule)
 
     def fresh_state(self) -> TrainState:
         """Called once. The loaded weights then live on only where `frozen` needs them."""

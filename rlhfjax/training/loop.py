@@ -1,5 +1,6 @@
 """The one host loop: step, log, checkpoint, evaluate, export."""
 
+import math
 import signal
 import threading
 import time
@@ -10,6 +11,7 @@ from typing import Any
 import jax
 
 from rlhfjax.algorithms.state import Metrics
+from rlhfjax.errors import require
 from rlhfjax.training.checkpoints import Checkpoints
 from rlhfjax.training.console import progress, say
 from rlhfjax.training.job import Job, Record
@@ -27,49 +29,54 @@ def run(settings: RunSettings, make_job: Callable[[], Job]) -> list[Record]:
     with folder.claimed(job.digests), releasing_compiler_memory():
         checkpoints = Checkpoints(folder.path / "checkpoints")
         state = checkpoints.restore(job.fresh_state())
-        start = int(state.step)
-        folder.rewind(start)
-        if start:
-            say(f"Resuming at step {start}." if start < job.steps else f"This run has its {start} steps already.")
+        for note in folder.resume(int(state.step), job.steps):
+            say(note)
         job.start(state)
-
-        def evaluate() -> None:
-            metrics = {f"eval_{name}": value for name, value in _on_host(job.evaluate(state)).items()}
-            folder.add_to_last_metrics(metrics)
-            say(_figures(metrics, tuple(metrics)))
-
-        try:
-            with _deferred_interrupt() as interrupted, progress(settings.command, start, job.steps) as advance:
-                for step in range(start, job.steps):
-                    began, rate = time.perf_counter(), job.schedule(int(state.updates))
-                    state, metrics, samples = job.step(state, step)
-                    line = {"step": step, **_on_host(metrics), "learning_rate": float(rate)}
-                    line["step_seconds"] = time.perf_counter() - began
-                    folder.append(METRICS, [line])
-                    folder.append(SAMPLES, [{"step": step, **sample} for sample in samples])
-                    advance(_figures(line, job.headline))
-                    if interrupted.is_set():
-                        raise KeyboardInterrupt
-                    if (step + 1) % settings.checkpoint_every == 0:
-                        checkpoints.save(state)
-                    if settings.eval_every and (step + 1) % settings.eval_every == 0 and step + 1 < job.steps:
-                        evaluate()
-        finally:
-            _save_if_logged(checkpoints, folder, state)
-
-        folder.export(lambda path: job.export(state, path))
+        with _deferred_interrupt() as interrupted:
+            state = _train(job, state, folder, checkpoints, interrupted)
+            folder.export(lambda path: job.export(state, path))
         if settings.eval_data is not None:
-            evaluate()
-        write_report(folder.path)
-        say(f"The model is in {folder.path / 'model'}, and its curves in {folder.path / 'report.html'}.")
+            _evaluate(job, state, folder)
+        say(f"The model is in {folder.path / 'model'}, and its curves in {write_report(folder.path)}.")
         return read_log(folder.path / METRICS)
 
 
-def _save_if_logged(checkpoints: Checkpoints, folder: RunFolder, state: Any) -> None:
-    """After an error the state may be donated, or a step ahead of the log. Then the last checkpoint stands."""
-    logged = read_log(folder.path / METRICS)
-    if logged and not state.step.is_deleted() and int(state.step) == logged[-1]["step"] + 1:
-        checkpoints.save(state)
+def _train(job: Job, state: Any, folder: RunFolder, checkpoints: Checkpoints, interrupted: threading.Event) -> Any:
+    settings, start = job.settings, int(state.step)
+    logged, non_finite = start, 0
+    try:
+        with progress(settings.command, start, job.steps) as advance:
+            for step in range(start, job.steps):
+                if settings.eval_every and step and step % settings.eval_every == 0:
+                    _evaluate(job, state, folder)
+                if interrupted.is_set():
+                    raise KeyboardInterrupt
+                began, rate = time.perf_counter(), job.schedule(int(state.updates))
+                state, metrics, samples = job.step(state, step)
+                line = {"step": step, **_on_host(metrics), "learning_rate": float(rate)}
+                line["step_seconds"] = time.perf_counter() - began
+                folder.append(METRICS, [line])
+                folder.append(SAMPLES, [{"step": step, **sample} for sample in samples])
+                logged += 1
+                advance(_figures(line, job.headline))
+                non_finite = 0 if math.isfinite(line["loss"]) else non_finite + 1
+                require(
+                    non_finite <= 1,
+                    f"The run diverged: steps {step - 1} and {step} had no finite loss. Lower --learning-rate.",
+                )
+                if logged % settings.checkpoint_every == 0 and not non_finite:
+                    checkpoints.save(state)
+    finally:
+        # After an error the state may be donated, ahead of the log, or diverged. Then the last checkpoint stands.
+        if logged > start and non_finite <= 1 and not state.step.is_deleted() and int(state.step) == logged:
+            checkpoints.save(state)
+    return state
+
+
+def _evaluate(job: Job, state: Any, folder: RunFolder) -> None:
+    metrics = {f"eval_{name}": value for name, value in _on_host(job.evaluate(state)).items()}
+    folder.add_to_last_metrics(metrics)
+    say(_figures(metrics, tuple(metrics)))
 
 
 def _on_host(metrics: Metrics) -> dict[str, float]:
@@ -83,10 +90,11 @@ def _figures(line: Record, names: tuple[str, ...]) -> str:
 
 @contextmanager
 def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Lets the step under way finish after Ctrl-C or a scheduler's SIGTERM. A second signal acts as usual."""
+    """Lets the step under way finish after Ctrl-C, SIGTERM or a hang-up. A second signal acts as usual."""
     interrupted = threading.Event()
     on_main_thread = threading.current_thread() is threading.main_thread()
-    usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread}
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    usual = {n: signal.getsignal(n) for n in numbers if on_main_thread and signal.getsignal(n) != signal.SIG_IGN}
 
     def restore() -> None:
         for number, handler in usual.items():

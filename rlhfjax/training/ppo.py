@@ -6,6 +6,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from rlhfjax.algorithms import PPOConfig, PPOState, Rollout, make_ppo
 from rlhfjax.algorithms.state import Metrics
@@ -46,10 +47,13 @@ class PPOSettings(PPOConfig, RunSettings):
     shortest_limit: int | None = None
     """Give each row its own length limit, drawn evenly from this up to --max-new-tokens."""
 
+    value_rate_multiple: float | None = None
+    """The value head's learning rate, as a multiple of the policy's; none takes 10, or less above a rate of 1e-4."""
+
     def __post_init__(self) -> None:
         PPOConfig.__post_init__(self)
         RunSettings.__post_init__(self)
-        require_positive(self, "max_prompt_tokens")
+        require_positive(self, "max_prompt_tokens", "value_rate_multiple")
         require_between(self, 1, self.max_new_tokens, "shortest_limit")
 
 
@@ -82,7 +86,15 @@ class _PPOJob(Job):
         self._widths = {name: int(table.column("length").max()) for name, table in self.tables.items()}
         check_fits(model.network, s, max(self._widths.values()))
         self._reward = Reward(s.reward, s.reward_label, self._encoder.other_columns.values())
+        self.digests |= self._reward.digests
         self.build(make_ppo, s, s.ppo_epochs * s.batch_size // (s.minibatch_size or s.batch_size))
+
+    def optimizer(self) -> optax.GradientTransformation:
+        # The head starts at 0. At the policy's rate it lags the rising reward, and GAE then favours ending early.
+        s = self.settings
+        multiple = s.value_rate_multiple or float(np.clip(1e-3 / max(s.peak_rate, 1e-4), 1, 10))
+        faster_head = optax.masked(optax.scale(multiple), {"model": False, "value_head": True})
+        return optax.chain(super().optimizer(), faster_head)
 
     def step(self, state: PPOState, step: int) -> tuple[PPOState, Metrics, list[Record]]:
         rows = batch_rows(len(self.tables["train"]), self.settings.batch_size, self.settings.seed, step)

@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import sys
 import traceback
+import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ import numpy as np
 from rlhfjax.data.columns import plain_name
 from rlhfjax.errors import UserError, first_line, require
 from rlhfjax.training.classifier_reward import ClassifierReward
+from rlhfjax.training.run_folder import REWARD_CODE
 
 RewardSource = str | Path | Callable[..., Any]
+RESPONSE_NAMES = {"response", "responses", "completion", "completions"}
 
 
 class Reward:
@@ -33,11 +36,26 @@ class Reward:
     def truncated(self) -> int:
         return self._function.truncated if isinstance(self._function, ClassifierReward) else 0
 
+    @property
+    def digests(self) -> dict[str, str]:
+        """Other weights make a different run. Other code earns only a note, since a reward may need mending."""
+        if isinstance(self._function, ClassifierReward):
+            return {"reward": self._function.digest}
+        try:
+            return {REWARD_CODE: f"{zlib.crc32(inspect.getsource(self._function).encode()):08x}"}
+        except (OSError, TypeError):
+            return {}
+
     def _match_columns(self, columns: list[str]) -> dict[str, str]:
         """The keyword for each column that the function takes: those that it names, or all with `**`."""
         signature = inspect.signature(self._function)
         parameters = list(signature.parameters.values())
-        texts = {p.name for p in parameters[:2] if p.kind is not p.VAR_KEYWORD}
+        texts = [p.name for p in parameters[:2] if p.kind is not p.VAR_KEYWORD]
+        require(
+            not set(texts[:1]) & RESPONSE_NAMES and not {*texts[1:]} & ({*map(plain_name, columns)} - RESPONSE_NAMES),
+            f"The reward {self._name} starts with ({', '.join(texts)}), but is called with the prompts first and the "
+            "responses second. Write it as function(prompts, responses, **other_columns).",
+        )
         named = {plain_name(p.name): p.name for p in parameters[2:] if p.kind is not p.VAR_KEYWORD}
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         keywords = {

@@ -16,6 +16,7 @@ from rlhfjax.training.settings import RunSettings
 
 FORMAT = 1
 CONFIG, METRICS, SAMPLES, LOCK = "config.json", "metrics.jsonl", "samples.jsonl", ".lock"
+REWARD_CODE = "reward_code"
 # What may differ when a run resumes. The model and the data may move too: their digests are compared instead.
 FREE_SETTINGS = {"out", "steps", "epochs", "checkpoint_every", "eval_data", "eval_every", "debug", "remat"}
 FREE_SETTINGS |= {"microbatch_size", "precompute_reference", "model", "data", "encoding", "chat_template"}
@@ -97,33 +98,50 @@ class RunFolder:
             if name not in FREE_SETTINGS and before != value:
                 yield f"its {flag(name)} is {before}, not {value}"
         for name, digest in self._config["digests"].items():
-            if stored["digests"].get(name, digest) != digest:
+            if name != REWARD_CODE and stored["digests"].get(name, digest) != digest:
                 yield f"its {flag(name)}, {stored['settings'][name]}, had other contents"
 
     @contextmanager
     def claimed(self, digests: dict[str, str]) -> Iterator[None]:
-        """Holds the folder against other processes, and records the run in it."""
+        """Holds the folder against other processes, and names it in any failure to write."""
         self._config["digests"] = digests
-        lock = FileLock(self.path / LOCK)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
+            with FileLock(self.path / LOCK, blocking=False):
+                self._check()
+                yield
         except Timeout:
             raise UserError(f"--out {self.path} is in use by a run that is still going.") from None
+        except BrokenPipeError:
+            raise
         except OSError as error:
             raise UserError(f"Cannot write to --out {self.path}: {first_line(error)}") from error
-        try:
-            self._check()
-            _replace(self.path / CONFIG, json.dumps(self._config, indent=2) + "\n")
-            yield
-        finally:
-            lock.release()
 
-    def rewind(self, step: int) -> None:
-        """Drops what was logged after the checkpoint that the run resumes from."""
+    def resume(self, step: int, steps: int) -> list[str]:
+        """Records the run, and drops what was logged after its checkpoint at `step`. Returns what to tell the user."""
+        require(
+            step or not (self.path / "model").exists(),
+            f"--out {self.path} holds a finished run with no checkpoint to go on from. Choose another folder; "
+            f"--model {self.path} starts from its result.",
+        )
+        require(step <= steps, f"--out {self.path} has {step} steps already, more than the {steps} asked for.")
+        notes = [f"Resuming at step {step}." if step < steps else f"This run has its {step} steps already."] * bool(
+            step
+        )
+        if step and (stored := read_config(self.path)):
+            before, now = stored["settings"], self._config["settings"]
+            if stored["digests"].get(REWARD_CODE) != self._config["digests"].get(REWARD_CODE):
+                notes.append(f"The reward's code has changed: steps before {step} were scored by the old code.")
+            if now["schedule"] != "constant" and any(before[name] != now[name] for name in ("steps", "epochs")):
+                notes.append(f"The {now['schedule']} schedule now falls over {steps} steps, so the rate jumps.")
+        if lost := len(read_log(self.path / METRICS)[step:]):
+            notes.append(f"{lost} logged steps came after the last checkpoint, and are computed again.")
+
+        _replace(self.path / CONFIG, json.dumps(self._config, indent=2) + "\n")
         for name in (METRICS, SAMPLES):
             kept = (record for record in read_log(self.path / name) if record["step"] < step)
             _replace(self.path / name, "".join(map(_json_line, kept)))
+        return notes
 
     def append(self, name: str, records: list[dict[str, Any]]) -> None:
         with (self.path / name).open("a", encoding="utf-8") as log:

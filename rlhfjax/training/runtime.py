@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 
 import chex
 import jax
+from jax.experimental import checkify
 from jax.experimental.compilation_cache import compilation_cache
 
+from rlhfjax.errors import UserError, first_line
 from rlhfjax.parallel import pmap_algorithm
 
 Algorithm = TypeVar("Algorithm", bound=Any)
@@ -49,6 +51,17 @@ def on_devices(make: Callable[..., Algorithm], *arguments: Any, debug: bool = Fa
     """`make(*arguments)`, pmapped if there are several devices."""
     algorithm = pmap_algorithm(make(*arguments, axis_name="devices")) if jax.device_count() > 1 else make(*arguments)
     if debug:
-        checked = chex.chexify(jax.jit(algorithm.train_step), async_check=False)
-        algorithm = dataclasses.replace(algorithm, train_step=checked)
+        algorithm = dataclasses.replace(algorithm, train_step=_checked(algorithm.train_step))
     return algorithm
+
+
+def _checked(train_step: Callable[..., Any]) -> Callable[..., Any]:
+    chexified = chex.chexify(jax.jit(train_step), async_check=False)
+
+    def step(state: Any, *arguments: Any) -> Any:
+        try:
+            return chexified(state, *arguments)
+        except checkify.JaxRuntimeError as error:
+            raise UserError(f"--debug: a check failed at step {state.step}: {first_line(error)}") from error
+
+    return step

@@ -1,5 +1,6 @@
 """Text in, text out, from any model or run."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,7 +48,7 @@ def generate_text(settings: GenerateSettings, prompts: Sequence[str]) -> list[st
     policy, tokenizer = model.network, model.tokenizer
     if settings.chat:
         prompts = [Renderer(tokenizer).prompt("--prompt", [{"role": "user", "content": text}]) for text in prompts]
-    rows = [tokens for tokens, _ in prompt_tokens(tokenizer, prompts, policy.max_positions, keep_start=True)]
+    rows = [tokens for tokens, _ in prompt_tokens(tokenizer, prompts, sys.maxsize, keep_start=True)]
     width, size = max(map(len, rows)), min(settings.batch_size, len(rows))
     check_fits(policy, settings, width)
 

@@ -282,3 +282,5 @@ def test_sizes_that_do_not_divide_are_refused():
         start(ppo_with(4), prompts=ragged_prompts(6))
     with pytest.raises(UserError, match="--minibatch-size 5 does not divide --batch-size 16"):
         step(ppo_with(minibatch_size=5))
+    with pytest.raises(UserError, match=r"Scores must have the shape \(16,\)"):
+        step(ppo_with(**EVERY_OPTION), scores=SCORES[1:])

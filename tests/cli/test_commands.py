@@ -53,7 +53,7 @@ def test_train_then_sample_and_report(ppo, capsys):
         ("--batch-size 12 --minibatch-size 8", "--minibatch-size 8 does not divide"),
         ("--max-new-tokens 64", "pass the model's 64 positions"),
         ("--temperature 0", "--temperature must be above 0"),
-        ("--learning-rate nan", "--learning-rate must be at least 0"),
+        ("--learning-rate inf", "--learning-rate must be at least 0 and finite"),
         ("--stop-tokens 999", "999 is not among"),
         ("--optimizer fast", "not an optax optimiser"),
         ("--weight-decay 0.1", "adam has no --weight-decay"),

@@ -1,6 +1,8 @@
 """Whole SFT, reward, DPO and KTO runs on a tiny model, pmapped over four devices unless a test says otherwise."""
 
 import json
+import os
+import signal
 
 import jax
 import numpy as np
@@ -12,6 +14,7 @@ from rlhfjax.algorithms import KTOConfig, make_kto
 from rlhfjax.cli import main
 from rlhfjax.hub import load_policy
 from rlhfjax.training import ClassifierReward, class_weights, encode_batch, offline
+from rlhfjax.training.checkpoints import Checkpoints
 from tests.tiny import read_jsonl, write_jsonl
 
 PAIRS = [{"prompt": f"{i}: it is", "chosen": " the", "rejected": " a"} for i in range(10)]
@@ -115,3 +118,17 @@ def test_advice_on_imbalance_and_the_automatic_weights(run, capsys, one_device):
     lines = run("kto", "--unpair --steps 1 --undesirable-weight 3 --balance-classes", evaluate=False)
     assert "10 good and 10 bad rows, weighted 3 and 3." in capsys.readouterr().err
     assert lines[0]["loss"] == approx(1.5, abs=1e-5)
+
+
+def test_a_diverged_run_stops_and_saves_no_such_weights(run, tmp_path, capsys, one_device):
+    run("sft", "--steps 9 --learning-rate 1e30", status=2, evaluate=False)
+    assert "diverged" in capsys.readouterr().err
+    assert [line["loss"] for line in read_jsonl(tmp_path / "run/metrics.jsonl")][1:] == [None, None]
+    assert not {"model", "checkpoints"} & {path.name for path in (tmp_path / "run").iterdir()}
+
+
+def test_a_signal_during_the_last_save_loses_nothing(run, tmp_path, monkeypatch, one_device):
+    save = Checkpoints.save
+    monkeypatch.setattr(Checkpoints, "save", lambda *a: os.kill(os.getpid(), signal.SIGINT) or save(*a))
+    run("sft", "--steps 1", evaluate=False)
+    assert (tmp_path / "run/checkpoints/1").exists()

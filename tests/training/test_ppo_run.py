@@ -14,7 +14,7 @@ from filelock import FileLock
 from pytest import approx
 
 from rlhfjax.errors import UserError
-from rlhfjax.training import PPOSettings, train_ppo
+from rlhfjax.training import PPOSettings, loop, train_ppo
 from rlhfjax.training.ppo import kl_alarm
 from tests.tiny import read_jsonl, write_jsonl
 
@@ -92,19 +92,17 @@ def test_a_reward_gets_each_rows_other_columns(finished):
 
 
 def test_a_larger_steps_resumes_bit_for_bit_and_nothing_compiles_after_the_first_step(
-    finished, again, tmp_path, caplog
+    finished, again, tmp_path, caplog, monkeypatch
 ):
     again(steps=2)
     with (tmp_path / "run/metrics.jsonl").open("a") as log:  # as a killed run leaves it
         log.write('{"step": 2, "loss": 1.0}\n{"step": 3, "lo')
-    again()
-    assert outcome(tmp_path / "run") == outcome(finished.out)
-
     compiled = []
+    monkeypatch.setattr(loop, "_figures", lambda *_: compiled.append(caplog.text.count("Compiling")) or "")
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        count = dict.fromkeys((1, 3), lambda: compiled.append(caplog.text.count("Compiling")))
-        again(out=tmp_path / "other", reward=scripted(count))
+        again()
     assert compiled[0] == compiled[1] > 0
+    assert outcome(tmp_path / "run") == outcome(finished.out)
 
 
 def test_one_device_gives_the_run_of_four_and_resumes_it(finished, again, tmp_path, request):
@@ -154,22 +152,29 @@ def test_a_damaged_checkpoint_is_named(finished, again, tmp_path):
         again(steps=5)
 
 
-def test_held_out_prompts_are_scored_once_each(finished, again, tmp_path):
+def test_held_out_prompts_are_scored_once_each_and_changed_code_is_noted(finished, again, tmp_path, capsys):
     shutil.copytree(finished.out, tmp_path / "run")
 
     def reward(prompts, responses, row_id):
         return [i or 0 for i in row_id]
 
     assert again(eval_data=finished.data, reward=reward)[-1]["eval_reward"] == approx(45 / 11)
+    assert "The reward's code has changed" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("devices", ["one", "four"])
-def test_debug_checks_pass_on_a_healthy_run(finished, again, devices, request):
-    if devices == "one":
-        request.getfixturevalue("one_device")
-    assert again(debug=True, steps=1)[0]["loss"] == approx(
-        read_jsonl(finished.out / "metrics.jsonl")[0]["loss"], abs=1e-4
-    )
+def test_debug_passes_a_healthy_step_and_names_the_check_that_fails(again):
+    with pytest.raises(UserError, match=r"--debug: a check failed at step 1: .*(NaN|finite)"):
+        again(debug=True, learning_rate=1e30, ppo_epochs=1, minibatch_size=None)
+
+
+def test_a_finished_run_is_never_cut_short_or_started_over(finished, again, tmp_path):
+    shutil.copytree(finished.out, tmp_path / "run")
+    with pytest.raises(UserError, match="has 4 steps already"):
+        again(steps=2)
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    with pytest.raises(UserError, match="finished run with no checkpoint"):
+        again()
+    assert outcome(tmp_path / "run") == outcome(finished.out)
 
 
 def test_a_negative_kl_warns_only_beyond_four_standard_errors():

@@ -48,6 +48,8 @@ def test_a_function_from_a_file_gets_the_columns_that_it_names(tmp_path):
         ("", "judge.py", "names no function"),
         ("", "judge.py:f", "has no function 'f'"),
         ("\nimport not_installed", "judge.py:f", "ModuleNotFoundError at .*judge.py, line 2"),
+        ("def f(completions, **columns): pass", "judge.py:f", "prompts first and the responses second"),
+        ("def f(texts, id): pass", "judge.py:f", "prompts first and the responses second"),
         ("def f(", "judge.py:f", "SyntaxError"),
         ("def f(prompts, responses, answer): pass", "judge.py:f", "'answer'. The other columns are: id"),
     ],
