@@ -5,21 +5,23 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from jax.typing import DTypeLike
 
-from rlhfjax.models.layers import ACTIVATIONS, INITIAL_WEIGHTS, Linear, attend, layer_norm, split_heads, wanted_tokens
+from rlhfjax.models.layers import (
+    ACTIVATIONS,
+    INITIAL_WEIGHTS,
+    Linear,
+    TransformerConfig,
+    attend,
+    layer_norm,
+    split_heads,
+    wanted_tokens,
+)
 from rlhfjax.models.layout import Layout, positions
 from rlhfjax.models.policy import Classifier, Params
 
 
 @dataclass(frozen=True, kw_only=True)
-class BertConfig:
-    vocab_size: int
-    max_positions: int
-    hidden_size: int
-    inner_size: int
-    layers: int
-    heads: int
+class BertConfig(TransformerConfig):
     activation: str = "gelu"
     epsilon: float = 1e-12
     segments: int = 0
@@ -27,8 +29,6 @@ class BertConfig:
     first_position: int = 0
     """RoBERTa's positions start after its padding id."""
     pooler_activation: str = "tanh"
-    dtype: DTypeLike = jnp.float32
-    remat: bool = False
 
 
 class Block(nn.Module):

@@ -6,9 +6,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from jax.typing import DTypeLike
 
-from rlhfjax.models.layers import ACTIVATIONS, INITIAL_WEIGHTS, Linear, attend, layer_norm, split_heads, wanted_tokens
+from rlhfjax.models.layers import (
+    ACTIVATIONS,
+    INITIAL_WEIGHTS,
+    Linear,
+    TransformerConfig,
+    attend,
+    layer_norm,
+    split_heads,
+    wanted_tokens,
+)
 from rlhfjax.models.layout import Layout, last_cells, positions
 from rlhfjax.models.policy import Classifier, Params, Policy
 
@@ -16,18 +24,10 @@ KeysValues = tuple[jax.Array, jax.Array]
 
 
 @dataclass(frozen=True, kw_only=True)
-class GPT2Config:
-    vocab_size: int
-    max_positions: int
-    hidden_size: int
-    inner_size: int
-    layers: int
-    heads: int
+class GPT2Config(TransformerConfig):
     activation: str = "gelu_new"
     epsilon: float = 1e-5
     tied: bool = True
-    dtype: DTypeLike = jnp.float32
-    remat: bool = False
 
 
 class KVCache(NamedTuple):

@@ -1,6 +1,7 @@
 """What the networks share. Weights, the residual stream and softmax are float32; `dtype` is for matrix products."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import jax
@@ -21,6 +22,18 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "tanh": jnp.tanh,
 }
 INITIAL_WEIGHTS = nn.initializers.normal(0.02)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerConfig:
+    vocab_size: int
+    max_positions: int
+    hidden_size: int
+    inner_size: int
+    layers: int
+    heads: int
+    dtype: DTypeLike = jnp.float32
+    remat: bool = False
 
 
 class Linear(nn.Module):
