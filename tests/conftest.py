@@ -1,3 +1,5 @@
+from functools import cache
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -23,6 +25,14 @@ def tiny_model(tmp_path_factory):
     from tests.tiny import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_family(tmp_path_factory):
+    """A function from gpt2, llama or t5 to the folder of a small random one."""
+    from tests.tiny import save_tiny_family
+
+    return cache(lambda family: save_tiny_family(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture

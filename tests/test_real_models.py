@@ -34,7 +34,7 @@ def summed_logprob(model, params, pads):
 
     @jax.jit
     def score(params):
-        hidden = hidden_before(model.network, params, tokens, np.arange(tokens.size)[None] >= pads, cells)
+        hidden = hidden_before(model.network, params, tokens, np.arange(tokens.size)[None] >= pads, cells, pads + 1)
         return rl.token_logprobs(model.network.logits(params, hidden), tokens[0, cells]).sum()
 
     return score(params)

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rlhfjax.models import Prompts
+from rlhfjax.models import Prompts, init_lora
 from rlhfjax.models.gpt2 import GPT2Config, gpt2_policy, init_gpt2
+from rlhfjax.models.lora import overlay
 
 DISTILGPT2 = "distilbert/distilgpt2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -32,14 +33,18 @@ def tiny_gpt2(vocab_size=11, layers=1, max_positions=32, spread=8, **settings):
     return gpt2_policy(config, (EOS,)), jax.tree.map(lambda x: x * spread if x.ndim == 2 else x, params)
 
 
-def tiny_tokenizer():
+def tiny_tokenizer(for_encoder=False):
     from tokenizers import ByteLevelBPETokenizer
+    from tokenizers.processors import TemplateProcessing
     from transformers import PreTrainedTokenizerFast
 
     from rlhfjax.cli.demo import OPENERS
 
     bpe = ByteLevelBPETokenizer()
     bpe.train([str(OPENERS / "train.txt")], vocab_size=320, special_tokens=["<|endoftext|>"], show_progress=False)
+    if for_encoder:
+        bpe.post_processor = TemplateProcessing(single="$A <|endoftext|>", special_tokens=[("<|endoftext|>", EOS)])
+        return PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, eos_token="<|endoftext|>")
     return PreTrainedTokenizerFast(
         tokenizer_object=bpe._tokenizer, bos_token="<|endoftext|>", eos_token="<|endoftext|>"
     )
@@ -64,6 +69,37 @@ def save_tiny_model(folder):
     )
     export_model(folder, Pretrained(policy, tokenizer, config), params)
     return folder
+
+
+def save_tiny_family(folder, family, layers=2):
+    """A random GPT-2, Llama or T5. Like T5's, the last one's start token is its padding."""
+    import transformers
+
+    from rlhfjax.hub import Pretrained, export_model
+    from rlhfjax.hub.architectures import ARCHITECTURES
+
+    tokenizer = tiny_tokenizer(for_encoder=family == "t5")
+    sizes = {
+        "gpt2": {"n_embd": 16, "n_layer": layers, "n_head": 2, "n_positions": 64},
+        "llama": {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": layers, "num_attention_heads": 4},
+        "t5": {"d_model": 16, "d_kv": 4, "d_ff": 32, "num_layers": layers, "num_heads": 2, "pad_token_id": 0},
+    }[family] | ({"num_key_value_heads": 2} if family == "llama" else {})
+    config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), eos_token_id=EOS, **sizes)
+    architecture = ARCHITECTURES[family]
+    ours, random = architecture.config(config), np.random.default_rng(0)
+    params = jax.tree.map_with_path(
+        lambda path, x: random.normal(path[-1].key == "scale", 0.25, x.shape).astype(np.float32),
+        jax.eval_shape(lambda: architecture.init(jax.random.key(0), ours)),
+    )
+    export_model(folder, Pretrained(architecture.policy(ours, (EOS,)), tokenizer, config), params)
+    return folder
+
+
+def trained_adapter(params, rank=2):
+    """`params` under an adapter that is far from 0."""
+    random = np.random.default_rng(0)
+    shapes = jax.eval_shape(lambda: init_lora(jax.random.key(0), params, rank))
+    return overlay(params, jax.tree.map(lambda x: random.normal(0, 0.3, x.shape).astype(np.float32), shapes))
 
 
 def save_tiny_judge(folder):
@@ -92,16 +128,19 @@ def ragged_prompts(rows=8, width=5, vocab_size=11):
     return Prompts(np.where(mask, random.integers(vocab_size, size=mask.shape), 10**6).astype(np.int32), mask)
 
 
-def full_logits(policy, params, tokens):
-    """`[L, V]` for one unpadded sequence: the plain pass that cached and packed ones are compared with."""
+def full_logits(policy, params, tokens, prompt_length=1):
+    """`[L, V]` for one unpadded sequence: the plain pass that cached and packed ones are compared with.
+
+    An encoder-decoder's rows mean something only from its prompt's last token on.
+    """
     padded = np.zeros((1, 24), np.int32)  # one shape compiles once, and later tokens cannot be seen
     padded[0, : len(tokens)] = tokens
-    return np.asarray(_logits_everywhere(policy, params, padded), np.float64)[: len(tokens)]
+    return np.asarray(_logits_everywhere(policy, params, padded, prompt_length), np.float64)[: len(tokens)]
 
 
 @jax.jit(static_argnums=0)
-def _logits_everywhere(policy, params, tokens):
-    return policy.logits(params, policy.hidden(params, tokens, tokens >= 0, jnp.arange(tokens.size), None))
+def _logits_everywhere(policy, params, tokens, start):
+    return policy.logits(params, policy.hidden(params, tokens, tokens >= 0, jnp.arange(tokens.size), start, None))
 
 
 def recording(optimizer):
@@ -126,6 +165,10 @@ def assert_replicas_agree(tree):
         assert len(others) == 3
         for other in others:
             np.testing.assert_array_equal(first, other)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def write_jsonl(path, rows):

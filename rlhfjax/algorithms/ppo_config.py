@@ -63,7 +63,8 @@ class PPOConfig(Sampling, UpdateConfig):
     def __post_init__(self) -> None:
         Sampling.__post_init__(self)
         UpdateConfig.__post_init__(self)
-        require_positive(self, "temperature", "minibatch_size", "ppo_epochs", "kl_target", "kl_horizon", "clip")
+        require(self.temperature > 0, "--temperature must be above 0 in training: greedy choices have no gradient.")
+        require_positive(self, "minibatch_size", "ppo_epochs", "kl_target", "kl_horizon", "clip")
         require_positive(self, "value_clip", "score_clip", "early_stop_kl")
         require_not_negative(self, "kl_coef", "value_coef", "entropy_coef", "missing_eos_penalty")
         require_between(self, 0, 1, "gamma", "lam")

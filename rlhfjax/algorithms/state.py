@@ -40,7 +40,7 @@ class Frozen(struct.PyTreeNode):
 def initial_fields(key: jax.Array, params: Params, optimizer: optax.GradientTransformation) -> dict[str, Any]:
     """The fields of a new `TrainState`, in memory of their own, since the first step will donate it."""
     key = jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
-    params = jax.tree.map(jnp.array, params)
+    params = jax.tree.map(lambda x: jnp.array(x, jnp.promote_types(x.dtype, jnp.float32)), params)
     return {
         "params": params,
         "opt_state": jax.jit(optimizer.init)(params),

@@ -12,6 +12,7 @@ import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 from rlhfjax.errors import UserError, first_line, flag, require
+from rlhfjax.models.generation import Sampling, refuse_unreplayable
 
 Settings = TypeVar("Settings")
 _registry = ConstructorRegistry()
@@ -41,6 +42,8 @@ def parse(kind: type[Settings], command: str, flags: list[str]) -> Settings:
     found, flags = finder.parse_known_args(flags)
     if found.config is not None:
         flags = _file_flags(Path(found.config).expanduser(), kind, flags) + flags
+    if issubclass(kind, Sampling):
+        refuse_unreplayable(word[2:].partition("=")[0].replace("-", "_") for word in flags if word.startswith("--"))
     description = f"{kind.__doc__} --config FILE reads flags from TOML, JSON or a run's config.json."
     # tyro would catch the settings' own errors and print them inside its usage text.
     unchecked = type(kind.__name__, (kind,), {"__post_init__": lambda _: None})
@@ -61,6 +64,7 @@ def _file_flags(path: Path, kind: Any, given: list[str]) -> list[str]:
     flags = []
     for key, value in (values["settings"] if "rlhfjax_format" in values else values).items():
         name = flag(key)
+        refuse_unreplayable([key.replace("-", "_")] if issubclass(kind, Sampling) else [])
         require(name in defaults, f"--config {path}: this command has no setting {key!r}.")
         if name in overridden or value == defaults[name]:
             continue

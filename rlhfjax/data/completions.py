@@ -12,7 +12,7 @@ from rlhfjax.data.cells import Content
 from rlhfjax.data.rendering import Rendered, Renderer
 from rlhfjax.data.shapes import Example, Need, Shape
 from rlhfjax.data.table import TRAINED_MARKS, Row, excerpt
-from rlhfjax.data.tokens import classifier_tokens, keep_end, leading_tokens, special_counts, start_token
+from rlhfjax.data.tokens import classifier_tokens, feeds_encoder, keep_end, leading_tokens, special_counts, start_token
 from rlhfjax.errors import require
 
 SCHEMA = pa.schema(
@@ -61,14 +61,14 @@ class Cutter:
 
 
 class CompletionEncoder:
-    """For SFT, KTO and DPO. Prompt and completion are tokenised together, as the model would meet them."""
+    """For SFT, KTO and DPO. Prompt and completion are tokenised together, unless an encoder reads the prompt."""
 
     schema = SCHEMA
 
     def __init__(self, need: Need, tokenizer: Any, renderer: Renderer, max_length: int, unpair: bool = False) -> None:
         self.need: Need = "pairs" if unpair else need
         self._tokenizer, self._renderer, self._unpair = tokenizer, renderer, unpair
-        self._lead = leading_tokens(tokenizer)
+        self._lead, self._apart = leading_tokens(tokenizer), feeds_encoder(tokenizer)
         self.cutter = Cutter(max_length, len(self._lead))
 
     def encode(self, examples: list[Example], shape: Shape, counts: Counter[str]) -> list[Row]:
@@ -84,7 +84,7 @@ class CompletionEncoder:
             counts["with no prompt, so that z0 is not from mismatched pairs"] += (
                 example.label is not None and not example.prompt
             )
-            rows.append(_row(example, self.cutter.together(whole, counts), counts))
+            rows.append(_row(example, self.cutter.together(whole, counts), counts, joined=not self._apart))
         return rows
 
     def show(self, row: Row) -> str:
@@ -107,9 +107,18 @@ class CompletionEncoder:
     def _tokenise(self, texts: list[Rendered]) -> list[Sequence]:
         if not texts:
             return []
+        if self._apart:
+            return list(map(self._source_and_target, texts))
         closed = [self._closed(rendered) for rendered in texts]
         encoded = self._tokenizer(closed, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         return list(map(self._sequence, texts, encoded["input_ids"], encoded["offset_mapping"]))
+
+    def _source_and_target(self, rendered: Rendered) -> Sequence:
+        """Each closed by one EOS. A decoder writes one reply, so earlier ones are part of the prompt."""
+        split, eos = rendered.trained[-1][0], self._tokenizer.eos_token
+        halves = [text.rstrip().removesuffix(eos) for text in (rendered.text[:split], rendered.text[split:])]
+        source, target = self._tokenizer(halves, verbose=False)["input_ids"]
+        return Sequence(source + target, [False] * len(source) + [True] * len(target))
 
     def _closed(self, rendered: Rendered) -> str:
         """Without the space that a template may put after its last EOS, which would earn it a second."""
@@ -160,9 +169,9 @@ class ScoredPairEncoder:
         return _show(self._tokenizer, row)
 
 
-def _row(example: Example, sequences: list[Sequence], counts: Counter[str]) -> Row:
+def _row(example: Example, sequences: list[Sequence], counts: Counter[str], joined: bool = True) -> Row:
     counts["with both sides alike"] += len(sequences) == 2 and sequences[0] == sequences[1]
-    if isinstance(prompt := example.prompt, str) and isinstance(answer := example.completions[0], str):
+    if joined and isinstance(prompt := example.prompt, str) and isinstance(answer := example.completions[0], str):
         joint = prompt[-1:] + answer[:1]
         counts["with no space between prompt and completion"] += len(joint) == 2 and joint.split() == [joint]
     lengths = [_characters(completion) for completion in example.completions]

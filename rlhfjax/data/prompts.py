@@ -20,14 +20,17 @@ class PromptEncoder:
     # Other columns can differ in type from row to row, which an Arrow column cannot.
     schema = pa.schema({"tokens": pa.list_(pa.int32()), "length": pa.int32(), "other_columns": pa.binary()})
 
-    def __init__(self, tokenizer: Any, renderer: Renderer, limit: int, keep: KeepPrompt = "auto") -> None:
+    def __init__(
+        self, tokenizer: Any, renderer: Renderer, limit: int, keep: KeepPrompt = "auto", chat: bool = False
+    ) -> None:
+        self._chat = chat
         self._tokenizer, self._renderer, self._limit, self._keep = tokenizer, renderer, limit, keep
         self.other_columns: dict[str, str] = {}
         """The spelling first seen of each other column, by its plain name."""
 
     def encode(self, examples: list[Example], shape: Shape, counts: Counter[str]) -> list[Row]:
-        keep_start = shape.opens_text if self._keep == "auto" else self._keep == "start"
-        texts = [self._renderer.prompt(example.where, example.prompt) for example in examples]
+        keep_start = shape.opens_text and not self._chat if self._keep == "auto" else self._keep == "start"
+        texts = [self._renderer.prompt(example.where, example.prompt, self._chat) for example in examples]
         prompts = prompt_tokens(self._tokenizer, texts, self._limit, keep_start)
         counts[f"cut to their {'first' if keep_start else 'last'} {self._limit} tokens"] += sum(c for _, c in prompts)
         return [

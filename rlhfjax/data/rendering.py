@@ -38,7 +38,10 @@ class Renderer:
             except (OSError, UnicodeError) as error:
                 raise UserError(f"Cannot read --chat-template {template_file}: {first_line(error)}") from error
 
-    def prompt(self, where: str, prompt: Content) -> str:
+    def prompt(self, where: str, prompt: Content, chat: bool = False) -> str:
+        """With `chat`, plain text is a user's message."""
+        if chat and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
         return prompt if isinstance(prompt, str) else self._apply(where, prompt, open_reply=True)
 
     def joined(self, where: str, prompt: Content, completion: Content) -> Rendered:

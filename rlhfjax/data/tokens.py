@@ -20,13 +20,20 @@ def leading_tokens(tokenizer: Any) -> list[int]:
     return [tokenizer.bos_token_id] if tokenizer.encode("a")[0] == tokenizer.bos_token_id else []
 
 
+def feeds_encoder(tokenizer: Any) -> bool:
+    """An encoder-decoder's tokenizer has no BOS, and closes every text with EOS. A prompt then needs that EOS too."""
+    return tokenizer.bos_token_id is None and tokenizer.encode("a")[-1] == tokenizer.eos_token_id
+
+
 def prompt_tokens(tokenizer: Any, texts: Sequence[str], limit: int, keep_start: bool) -> list[tuple[list[int], bool]]:
     """Each prompt's ids, never empty, and whether they were cut to `limit`."""
-    lead = leading_tokens(tokenizer)
+    lead, closing = leading_tokens(tokenizer), [tokenizer.eos_token_id] * feeds_encoder(tokenizer)
     prompts = []
     for ids in tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]:
-        ids = (ids if ids[: len(lead)] == lead else lead + ids) or [start_token(tokenizer)]
-        prompts.append((ids[:limit] if keep_start else keep_end(ids, limit, len(lead)), len(ids) > limit))
+        ids = ids if ids[: len(lead)] == lead else lead + ids
+        ids = (ids if ids[-1:] == closing else ids + closing) or [start_token(tokenizer)]
+        cut = ids[: limit - len(closing)] + closing if keep_start else keep_end(ids, limit, len(lead))
+        prompts.append((cut, True) if len(ids) > limit else (ids, False))
     return prompts
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from huggingface_hub import hf_hub_download, snapshot_download
@@ -14,8 +14,10 @@ from safetensors import safe_open
 from rlhfjax.errors import UserError, first_line, require
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SMALL_FILES = [
     "config.json",
+    ADAPTER_CONFIG,
     "generation_config.json",
     WEIGHTS_INDEX,
     "tokenizer.json",
@@ -53,8 +55,20 @@ class Checkpoint:
         elif (path / "metrics.jsonl").exists():
             path /= "model"
             require(path.exists(), f"The run in {name} has exported no model yet. Run its command again to finish it.")
-        require((path / "config.json").is_file(), f"{name} is not a model's folder: it holds no config.json.")
         self.folder = path
+        require(self.has("config.json", ADAPTER_CONFIG), f"{name} is not a model's folder: it holds no config.json.")
+
+    @property
+    def address(self) -> str:
+        """What finds these files from any directory."""
+        return str(self.folder.resolve()) if self._local else self.name
+
+    @property
+    def holds_weights(self) -> bool:
+        return self.has(WEIGHTS, WEIGHTS_INDEX)
+
+    def has(self, *any_of: str) -> bool:
+        return any((self.folder / file).is_file() for file in any_of)
 
     @contextmanager
     def _asking_hub(self, what: str) -> Iterator[None]:
@@ -78,17 +92,26 @@ class Checkpoint:
         with reading(path):
             return dict(json.loads(path.read_text("utf-8"))) if path.exists() else {}
 
-    def tensor_files(self) -> dict[str, Path]:
-        """Which file holds each tensor."""
-        shards = [] if (self.folder / WEIGHTS).exists() else self.json(WEIGHTS_INDEX).get("weight_map", {}).values()
-        found: dict[str, Path] = {}
-        for path in map(self._weights_file, sorted(set(shards)) or [WEIGHTS]):
-            with reading(path), safe_open(path, "np") as tensors:
-                found |= dict.fromkeys(tensors.keys(), path)
+    def tensors(self, whole: str = WEIGHTS) -> dict[str, "Tensor"]:
+        """Those of the file `whole`, or of the shards that stand for it."""
+        shards = [] if self.has(whole) else self.json(f"{whole}.index.json").get("weight_map", {}).values()
+        found = {}
+        for path in map(self._weights_file, sorted(set(shards)) or [whole]):
+            with reading(path), safe_open(path, "np") as file:
+                for name in file.keys():  # noqa: SIM118
+                    header = file.get_slice(name)
+                    found[name] = Tensor(path, name, tuple(header.get_shape()), header.get_dtype())
         return found
 
 
-def read_tensor(file: Path, name: str) -> np.ndarray:
-    # Opened anew each time, or the pages of the whole file would stay in memory beside the weights.
-    with reading(file), safe_open(file, "np") as tensors:
-        return np.asarray(tensors.get_tensor(name), np.float32)
+class Tensor(NamedTuple):
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    """As safetensors spells it."""
+
+    def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
+        # Opened anew each time, or the pages of the whole file would stay in memory beside the weights.
+        with reading(self.file), safe_open(self.file, "np") as file:
+            return file.get_slice(self.name)[index] if index else file.get_tensor(self.name)

@@ -1,10 +1,10 @@
 """Hugging Face checkpoints in."""
 
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,18 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from transformers import AutoConfig, AutoTokenizer
 
 from rlhfjax.errors import UserError, require
-from rlhfjax.hub.architectures import ARCHITECTURES, Architecture
-from rlhfjax.hub.files import Checkpoint, read_tensor, reading
+from rlhfjax.hub.adapters import Adapter
+from rlhfjax.hub.architectures import ARCHITECTURES
+from rlhfjax.hub.architectures.base import only
+from rlhfjax.hub.files import ADAPTER_CONFIG, Checkpoint, reading
+from rlhfjax.hub.weights import Storage, WeightReader
 from rlhfjax.models import Classifier, Policy
 from rlhfjax.models.layers import INITIAL_WEIGHTS
 from rlhfjax.models.lora import HEAD_MODULES
 from rlhfjax.models.policy import Params
 
 Network = TypeVar("Network", Policy, Classifier)
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
 
 
 @dataclass(frozen=True)
@@ -31,129 +35,152 @@ class Pretrained(Generic[Network]):
     tokenizer: Any
     config: Any
     """transformers' config."""
+    base: str = ""
+    """The hub name or folder of the weights under any adapter."""
 
 
-def load_policy(name: str | Path, *, dtype: str = "float32", remat: bool = False) -> tuple[Pretrained[Policy], Params]:
-    """A causal language model and its float32 weights, from a hub name, a folder or a run folder.
+def load_policy(
+    name: str | Path, *, dtype: str = "float32", remat: bool = False, storage: Storage = "float32"
+) -> tuple[Pretrained[Policy], Params]:
+    """A language model and its weights, from a hub name, a folder, a run folder or a PEFT adapter.
 
     `dtype` is that of the matrix products. `remat` saves memory by computing each block again in the backward pass.
+    `storage` is for a base under LoRA: its blocks' matrices can keep the checkpoint's type, or be quantised.
     """
-    checkpoint = Checkpoint(name)
-    architecture, config = _read_config(checkpoint)
+    source = Source(name)
+    architecture, config = source.architecture, source.config
     if architecture.policy is None:
-        raise UserError(f"{name} is a {config.model_type} model, which cannot generate text. A policy must be gpt2.")
-    is_classifier = architecture.classifier_class in (config.architectures or ())
+        raise UserError(f"{name} is a {config.model_type} model, which cannot generate text. {_others('policy')}")
+    is_classifier = architecture.classifier_class in (config.architectures or ()) or source.adapts_head
     require(not is_classifier, f"{name} is a classifier or a reward model. A policy must be a language model.")
+    tokenizer = source.tokenizer()
+    config.tie_word_embeddings = config.tie_word_embeddings and not source.weights.has_own_output()
     ours = architecture.config(config, dtype=jnp.dtype(dtype), remat=remat)
-    tokenizer = _read_tokenizer(checkpoint, config)
     # Of the generation config, only special tokens: its top-k or penalties would change the policy unseen.
-    eos = checkpoint.json("generation_config.json").get("eos_token_id", config.eos_token_id)
+    eos = source.base.json("generation_config.json").get("eos_token_id", config.eos_token_id)
     ids = [tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
     policy = architecture.policy(ours, tuple(dict.fromkeys(i for i in ids if i is not None and i < ours.vocab_size)))
-    params = _read_params(checkpoint, architecture, lambda key: architecture.init(key, ours))
-    return Pretrained(policy, tokenizer, config), params
+    params = source.read(jax.eval_shape(lambda: architecture.init(jax.random.key(0), ours)), storage)
+    return Pretrained(policy, tokenizer, config, source.base.address), params
 
 
 def load_classifier(
-    name: str | Path, *, dtype: str = "float32", remat: bool = False, new_head_key: jax.Array | None = None
+    name: str | Path,
+    *,
+    dtype: str = "float32",
+    remat: bool = False,
+    storage: Storage = "float32",
+    new_head_key: jax.Array | None = None,
 ) -> tuple[Pretrained[Classifier], Params]:
-    """A sequence classifier and its float32 weights.
+    """A sequence classifier and its weights. Other arguments are those of `load_policy`.
 
     A checkpoint with no trained head is refused, unless `new_head_key` is given to start a reward model: then it
     gets a head with one label that scores 0, and any layer it lacks is drawn from that key. A one-label head
     that is already there is kept.
     """
-    checkpoint = Checkpoint(name)
-    architecture, config = _read_config(checkpoint)
+    source = Source(name)
+    architecture, config = source.architecture, source.config
+    if architecture.classifier is None:
+        raise UserError(f"{name} is a {config.model_type} model, which cannot score text. {_others('classifier')}")
     ours = architecture.config(config, dtype=jnp.dtype(dtype), remat=remat)
-    has_head = architecture.stored_as(("score", "kernel"))[0] in checkpoint.tensor_files() and (
-        architecture.classifier_class in (config.architectures or [architecture.classifier_class])
-    )
+    head = source.weights.find(("score", "kernel"))
+    if not source.adapts_head and architecture.classifier_class not in (
+        config.architectures or [architecture.classifier_class]
+    ):
+        head = None
     require(
-        has_head or new_head_key is not None,
+        head or new_head_key is not None,
         f"{name} has no trained classification head, so its scores would be noise. Use a sequence classifier.",
     )
-    if has_head and config.num_labels == 1:
+    if head and source.adapts_head and head.shape[0] != config.num_labels:  # PEFT does not record the labels
+        config.num_labels = head.shape[0]
+    if head and config.num_labels == 1:
         new_head_key = None
     if new_head_key is not None:
         config.id2label, config.label2id, config.problem_type = {0: "REWARD"}, {"REWARD": 0}, None
     # So that transformers, given an export, cuts and pads a batch of texts to the same scores.
-    tokenizer = _read_tokenizer(checkpoint, config, truncation_side="left")
+    tokenizer = source.tokenizer(truncation_side="left")
     if config.pad_token_id is None:
         config.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token is None else tokenizer.pad_token_id
     tokenizer.pad_token_id = config.pad_token_id
     labels = tuple(str(config.id2label[i]) for i in range(config.num_labels))
-    params = _read_params(checkpoint, architecture, lambda key: architecture.init(key, ours, len(labels)), new_head_key)
-    return Pretrained(architecture.classifier(ours, labels), tokenizer, config), params
+    shapes = jax.eval_shape(lambda: architecture.init(jax.random.key(0), ours, len(labels)))
+    params = source.read(shapes, storage, new_head_key)
+    return Pretrained(architecture.classifier(ours, labels), tokenizer, config, source.base.address), params
 
 
 def weights_digest(params: Params) -> str:
     """Tells whether two sets of weights are the same."""
     digest = 0
     for leaf in jax.tree.leaves(params):
-        digest = zlib.crc32(np.ascontiguousarray(leaf).data, digest)
+        digest = zlib.crc32(np.ascontiguousarray(leaf).view(np.uint8).data, digest)
     return f"{digest:08x}"
 
 
-def _read_config(checkpoint: Checkpoint) -> tuple[Architecture, Any]:
-    model_type = checkpoint.json("config.json").get("model_type")
-    require(
-        model_type in ARCHITECTURES,
-        f"{checkpoint.name} has the architecture {model_type!r}. Supported: {', '.join(ARCHITECTURES)}.",
-    )
-    with reading(checkpoint.folder / "config.json"):
-        return ARCHITECTURES[str(model_type)], AutoConfig.from_pretrained(checkpoint.folder)
+def _others(role: str) -> str:
+    return f"A {role} must be one of: {', '.join(name for name, x in ARCHITECTURES.items() if getattr(x, role))}."
 
 
-def _read_tokenizer(checkpoint: Checkpoint, config: Any, **options: Any) -> Any:
-    # Given no files, transformers would build an empty tokenizer.
-    require(
-        any((checkpoint.folder / file).exists() for file in ("tokenizer.json", "vocab.json", "vocab.txt")),
-        f"{checkpoint.name} has no tokenizer. Save one beside the model with tokenizer.save_pretrained.",
-    )
-    with reading(f"the tokenizer of {checkpoint.name}"):
-        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, clean_up_tokenization_spaces=False, **options)
-    require(
-        len(tokenizer) <= config.vocab_size,
-        f"The tokenizer of {checkpoint.name} has {len(tokenizer)} tokens, but the model embeds {config.vocab_size}.",
-    )
-    return tokenizer
+class Source:
+    """A model's checkpoint, and the adapter over it if `name` is one. No weights are touched until they are needed."""
 
-
-def _read_params(
-    checkpoint: Checkpoint,
-    architecture: Architecture,
-    init: Callable[[jax.Array], Params],
-    new_head_key: jax.Array | None = None,
-) -> Params:
-    """The weights that `init` describes, read one at a time."""
-    files = checkpoint.tensor_files()
-
-    def plain(name: str) -> str:
-        """Old BERT checkpoints say gamma and beta."""
-        return name.removeprefix(architecture.prefix).replace(".gamma", ".weight").replace(".beta", ".bias")
-
-    stored = {plain(name): name for name in files}
-    params = {}
-    for index, (path, wanted) in enumerate(flatten_dict(jax.eval_shape(init, jax.random.key(0))).items()):
-        name, transposed = architecture.stored_as(path)
-        found = stored.get(plain(name))
-        if new_head_key is not None and path[0] in HEAD_MODULES and (found is None or path[0] == "score"):
-            drawn = INITIAL_WEIGHTS(jax.random.fold_in(new_head_key, index), wanted.shape, jnp.float32)
-            params[path] = drawn if path == ("pooler", "kernel") else jnp.zeros_like(drawn)
-            continue
-        if found is None:
-            raise UserError(f"{checkpoint.name} lacks the weight {name}.")
-        weight = read_tensor(files[found], found)
-        weight = weight.T if transposed else weight
+    def __init__(self, name: str | Path) -> None:
+        self._named = Checkpoint(name)
+        self.adapter = Adapter(self._named) if self._named.has(ADAPTER_CONFIG) else None
+        self.base = self.adapter.base() if self.adapter else self._named
+        stored = self.base.json("config.json")
+        model_type = stored.get("model_type")
         require(
-            weight.shape == wanted.shape,
-            f"{checkpoint.name}: {found} has the shape {weight.shape}, but config.json implies {wanted.shape}.",
+            model_type in ARCHITECTURES,
+            f"{self.base.name} has the architecture {model_type!r}. Supported: {', '.join(ARCHITECTURES)}.",
         )
-        params[path] = jnp.asarray(weight)
-    blocks = len({path[0] for path in params if path[0].startswith("block_")})
-    beyond = plain(f"{architecture.block}.{blocks}.")
-    require(
-        not any(name.startswith(beyond) for name in stored), f"{checkpoint.name} has more layers than config.json says."
-    )
-    return unflatten_dict(params)
+        self.architecture = ARCHITECTURES[str(model_type)]
+        with reading(self.base.folder / "config.json"):
+            self.config = AutoConfig.from_pretrained(self.base.folder)
+        only(self.config, quantization_config=None)
+        if stored.get("tie_word_embeddings") is False:  # T5's config class overwrites it
+            self.config.tie_word_embeddings = False
+
+    @cached_property
+    def weights(self) -> WeightReader:
+        tensors = self.base.tensors() | (self.adapter.tensors() if self.adapter else {})
+        whole = {name: tensor for name, tensor in tensors.items() if ".lora_" not in name}
+        return WeightReader(self.base.name, self.architecture, whole)
+
+    @property
+    def adapts_head(self) -> bool:
+        head = self.architecture.modules.get("score")
+        return self.adapter is not None and f"{head}.weight" in self.adapter.tensors()
+
+    def tokenizer(self, **options: Any) -> Any:
+        checkpoint = self._named if self._named.has(*TOKENIZER_FILES) else self.base
+        # Given no files, transformers would build an empty tokenizer.
+        require(
+            checkpoint.has(*TOKENIZER_FILES),
+            f"{checkpoint.name} has no tokenizer. Save one beside the model with tokenizer.save_pretrained.",
+        )
+        with reading(f"the tokenizer of {checkpoint.name}"):
+            tokenizer = AutoTokenizer.from_pretrained(
+                checkpoint.folder, config=self.config, clean_up_tokenization_spaces=False, **options
+            )
+        embedded = self.config.vocab_size
+        require(
+            len(tokenizer) <= embedded,
+            f"The tokenizer of {checkpoint.name} has {len(tokenizer)} tokens, but the model embeds {embedded}.",
+        )
+        return tokenizer
+
+    def read(self, shapes: Params, storage: Storage, new_head_key: jax.Array | None = None) -> Params:
+        require(
+            storage in get_args(Storage), f"Storage must be one of {', '.join(get_args(Storage))}, not {storage!r}."
+        )
+        params = self.adapter.read(self.architecture, shapes) if self.adapter else {}
+        for index, (path, wanted) in enumerate(flatten_dict(shapes).items()):
+            is_new = path[0] in HEAD_MODULES and (path[0] == "score" or not self.weights.find(path))
+            if new_head_key is not None and is_new:
+                drawn = INITIAL_WEIGHTS(jax.random.fold_in(new_head_key, index), wanted.shape, jnp.float32)
+                params[path] = drawn if path == ("pooler", "kernel") else jnp.zeros_like(drawn)
+            else:
+                params |= self.weights.read(path, wanted.shape, storage)
+        self.weights.check_all_read()
+        return unflatten_dict(params)

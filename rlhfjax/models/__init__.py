@@ -2,7 +2,7 @@
 
 from rlhfjax.models.generation import Prompts, Responses, Sampling, generate
 from rlhfjax.models.lora import init_lora
-from rlhfjax.models.policy import Classifier, Policy
-from rlhfjax.models.sequences import Budget, Sequences
+from rlhfjax.models.policy import Budget, Classifier, Policy
+from rlhfjax.models.sequences import Sequences
 
 __all__ = ["Budget", "Classifier", "Policy", "Prompts", "Responses", "Sampling", "Sequences", "generate", "init_lora"]

@@ -6,23 +6,14 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from rlhfjax.models.layers import (
-    ACTIVATIONS,
-    INITIAL_WEIGHTS,
-    Linear,
-    TransformerConfig,
-    attend,
-    layer_norm,
-    split_heads,
-    wanted_tokens,
-)
+from rlhfjax.models.attention import Sight, attend, split_heads
+from rlhfjax.models.layers import ACTIVATIONS, Linear, TransformerConfig, embedding, layer_norm, wanted_tokens
 from rlhfjax.models.layout import Layout, positions
 from rlhfjax.models.policy import Classifier, Params
 
 
 @dataclass(frozen=True, kw_only=True)
 class BertConfig(TransformerConfig):
-    activation: str = "gelu"
     epsilon: float = 1e-12
     segments: int = 0
     """Token types. One text is all of type 0; DistilBERT has none."""
@@ -41,7 +32,7 @@ class Block(nn.Module):
             split_heads(Linear(c.hidden_size, c.dtype, name=name)(x), layout, c.heads)
             for name in ("query", "key", "value")
         )
-        x, attended = wanted_tokens(x, attend(queries, keys, values, layout.mask[:, None]), layout, cells)
+        x, attended = wanted_tokens(x, attend(queries, keys, values, Sight(layout.mask, causal=False)), layout, cells)
         x = layer_norm(c.epsilon, "attention_norm")(x + Linear(c.hidden_size, c.dtype, name="attention_out")(attended))
         inner = ACTIVATIONS[c.activation](Linear(c.inner_size, c.dtype, name="up")(x))
         return layer_norm(c.epsilon, "mlp_norm")(x + Linear(c.hidden_size, c.dtype, name="down")(inner))
@@ -56,9 +47,9 @@ class Bert(nn.Module):
         c = self.config
 
         def embed(name: str, size: int, ids: jax.Array) -> jax.Array:
-            return nn.Embed(size, c.hidden_size, embedding_init=INITIAL_WEIGHTS, name=name)(layout.flatten(ids))
+            return embedding(size, c.hidden_size, name)(layout.ids(ids))
 
-        x = embed("tokens", c.vocab_size, jnp.where(layout.mask, tokens, 0))
+        x = embed("tokens", c.vocab_size, tokens)
         x += embed("positions", c.first_position + c.max_positions, c.first_position + positions(layout.mask))
         if c.segments:
             x += embed("segments", c.segments, jnp.zeros_like(tokens))

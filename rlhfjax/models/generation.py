@@ -1,8 +1,9 @@
 """Sampling responses with a KV cache, on the device from the first token to the last."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import chex
 import jax
@@ -10,9 +11,25 @@ import jax.numpy as jnp
 from flax import struct
 
 from rlhfjax.core import allowed_tokens, sample_tokens
-from rlhfjax.errors import require, require_between, require_not_negative, require_positive
+from rlhfjax.errors import flag, require, require_between, require_not_negative, require_positive
 from rlhfjax.models.policy import Params, Policy
 from rlhfjax.models.scoring import hidden_before
+
+_SEARCH = "a search picks its tokens by comparing continuations, and draws them from no distribution"
+_EDIT = "it reshapes the distribution in a way that the rollout does not record"
+UNREPLAYABLE = dict.fromkeys(("num_beams", "num_beam_groups", "length_penalty", "penalty_alpha"), _SEARCH)
+UNREPLAYABLE |= dict.fromkeys(("repetition_penalty", "no_repeat_ngram_size", "typical_p", "min_p"), _EDIT)
+UNREPLAYABLE |= dict.fromkeys(("bad_words_ids", "sequence_bias", "forced_eos_token_id"), _EDIT)
+
+
+def refuse_unreplayable(options: Iterable[str]) -> None:
+    """Gives the reason why these options of transformers' `generate` are missing here."""
+    for name in options:
+        require(
+            name not in UNREPLAYABLE,
+            f"{flag(name)} is not offered: {UNREPLAYABLE.get(name)}. An update could not score what was sampled, so "
+            "its ratio and KL would be wrong. Use --temperature, --top-k, --top-p or --min-new-tokens.",
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,12 +51,21 @@ class Sampling:
     ignore_eos: bool = False
     """Treat EOS as any other token."""
 
+    def __new__(cls, **options: Any) -> Self:
+        refuse_unreplayable(options)
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         require_positive(self, "max_new_tokens", "top_p")
         require_not_negative(self, "temperature", "top_k")
         require_between(self, 0, 1, "top_p")
         require_between(self, 0, self.max_new_tokens, "min_new_tokens")
         object.__setattr__(self, "stop_tokens", tuple(self.stop_tokens))  # a list could not be a static argument
+
+    @property
+    def is_truncated(self) -> bool:
+        """Whether some tokens can be out of play."""
+        return self.top_k > 0 or self.top_p < 1 or self.min_new_tokens > 0
 
 
 class Prompts(struct.PyTreeNode):
@@ -111,7 +137,7 @@ def generate(policy: Policy, params: Params, keys: jax.Array, prompts: Prompts, 
     longest = sampling.max_new_tokens
     limits = jnp.full(rows, longest) if prompts.limits is None else jnp.minimum(prompts.limits, longest)
     chex.assert_shape(limits, (rows,))
-    truncated = sampling.top_k > 0 or sampling.top_p < 1
+    records_kept = sampling.top_k > 0 or sampling.top_p < 1
 
     def running(out: Responses) -> jax.Array:
         return ~out.ended & (out.lengths < limits)
@@ -151,7 +177,7 @@ def generate(policy: Policy, params: Params, keys: jax.Array, prompts: Prompts, 
         mask=jnp.zeros((rows, longest), bool),
         logprobs=jnp.zeros((rows, longest), jnp.promote_types(hidden.dtype, jnp.float32)),
         hidden=jnp.zeros((rows, longest, hidden.shape[-1]), hidden.dtype),
-        kept=jnp.zeros((rows, longest, -(-policy.vocab_size // 8)), jnp.uint8) if truncated else None,
+        kept=jnp.zeros((rows, longest, -(-policy.vocab_size // 8)), jnp.uint8) if records_kept else None,
     )
     first = jnp.asarray(0)
     with jax.named_scope("decode"):
@@ -166,5 +192,6 @@ def response_hidden(
     rows, longest = tokens.shape
     mask = jnp.concatenate([prompts.mask, jnp.arange(longest) < lengths[:, None]], 1)
     cells = jnp.arange(mask.size).reshape(mask.shape)[:, -longest:]
-    hidden = hidden_before(policy, params, jnp.concatenate([prompts.tokens, tokens], 1), mask, cells.ravel())
+    joined = jnp.concatenate([prompts.tokens, tokens], 1)
+    hidden = hidden_before(policy, params, joined, mask, cells.ravel(), prompts.tokens.shape[1])
     return hidden.reshape(rows, longest, -1)

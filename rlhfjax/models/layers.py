@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from flax import linen as nn
 from jax.typing import DTypeLike
 
 from rlhfjax.models.layout import Layout
+from rlhfjax.models.quantization import dequantize
 
 _tanh_gelu = partial(jax.nn.gelu, approximate=True)
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -32,26 +34,41 @@ class TransformerConfig:
     inner_size: int
     layers: int
     heads: int
+    activation: str = "gelu"
+    epsilon: float = 1e-5
+    tied: bool = True
+    """The output projection is the token embedding."""
     dtype: DTypeLike = jnp.float32
     remat: bool = False
 
 
 class Linear(nn.Module):
-    """x @ kernel + bias, plus x @ lora_down @ lora_up if the weights hold an adapter."""
+    """x @ kernel + bias. The kernel may be stored quantised, and an adapter adds x @ lora_down @ lora_up."""
 
     features: int
     dtype: DTypeLike = jnp.float32
+    biased: bool = True
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = self.param("kernel", INITIAL_WEIGHTS, (x.shape[-1], self.features), jnp.float32)
-        bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
-        x = x.astype(self.dtype)
-        y = x @ kernel.astype(self.dtype)
-        if self.has_variable("params", "lora_down"):
-            adapter = self.variables["params"]
-            y += x @ adapter["lora_down"].astype(self.dtype) @ adapter["lora_up"].astype(self.dtype)
-        return y + bias.astype(self.dtype)
+        if self.is_initializing():
+            self.param("kernel", INITIAL_WEIGHTS, (x.shape[-1], self.features), jnp.float32)
+            if self.biased:
+                self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
+        weights, x = self.variables["params"], x.astype(self.dtype)
+        as_stored = "kernel" in weights and weights["kernel"].dtype == x.dtype
+        y = x @ weights["kernel"] if as_stored else _converted_product(x, weights)
+        if "lora_down" in weights:
+            y += x @ weights["lora_down"].astype(self.dtype) @ weights["lora_up"].astype(self.dtype)
+        return y + weights["bias"].astype(self.dtype) if self.biased else y
+
+
+@jax.checkpoint
+def _converted_product(x: jax.Array, weights: Any) -> jax.Array:
+    """Converts the kernel again for the backward pass, so that only one layer's is ever in memory."""
+    if "codes" in weights:  # or the compiler would unpack every layer once, ahead of the decoding loop
+        x, weights = jax.lax.optimization_barrier((x, weights))
+    return x @ dequantize(weights).astype(x.dtype)
 
 
 def layer_norm(epsilon: float, name: str) -> nn.LayerNorm:
@@ -59,21 +76,24 @@ def layer_norm(epsilon: float, name: str) -> nn.LayerNorm:
     return nn.LayerNorm(epsilon, dtype=jnp.float32, use_fast_variance=False, name=name)
 
 
-def split_heads(x: jax.Array, layout: Layout, heads: int) -> jax.Array:
-    """`[tokens, D]` to `[rows, heads, width, D / heads]`."""
-    return layout.unflatten(x.reshape(len(x), heads, -1)).swapaxes(1, 2)
+def rms_norm(epsilon: float, name: str) -> nn.RMSNorm:
+    return nn.RMSNorm(epsilon, dtype=jnp.float32, name=name)
 
 
-def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> jax.Array:
-    """Attention on `[rows, heads, width, D / heads]`, where `visible` is `[rows, queries or 1, keys]`.
+def embedding(entries: int, size: int, name: str) -> nn.Embed:
+    return nn.Embed(entries, size, embedding_init=INITIAL_WEIGHTS, name=name)
 
-    Returns `[rows, width, D]`.
-    """
-    scores = jnp.einsum("bhqd,bhkd->bhqk", queries, keys, preferred_element_type=jnp.float32)
-    # Not -inf: a padding query sees nothing, and must still come out finite.
-    scores = jnp.where(visible[:, None], scores * queries.shape[-1] ** -0.5, jnp.finfo(jnp.float32).min)
-    mixed = jnp.einsum("bhqk,bhkd->bhqd", jax.nn.softmax(scores).astype(values.dtype), values).swapaxes(1, 2)
-    return mixed.reshape(*mixed.shape[:2], -1)
+
+def scanned(block: Any, config: TransformerConfig, layers: int, name: str) -> Any:
+    """`layers` blocks with stacked weights, compiled once. Called as (x, each layer's input, their shared input)."""
+    return nn.scan(
+        nn.remat(block, prevent_cse=False) if config.remat else block,
+        variable_axes={"params": 0},
+        split_rngs={"params": True},
+        in_axes=(0, nn.broadcast),
+        length=layers,
+        check_constancy_invariants=False,
+    )(config, name=name)
 
 
 def wanted_tokens(

@@ -25,6 +25,10 @@ class Layout:
         flat = grid.reshape(self.mask.size, *grid.shape[self.mask.ndim :])
         return flat[jnp.flatnonzero(self.mask, size=self.budget)] if self.packed else flat
 
+    def ids(self, tokens: jax.Array) -> jax.Array:
+        """The flat tokens, with 0 for padding, which may hold any number."""
+        return self.flatten(jnp.where(self.mask, tokens, 0))
+
     def select(self, flat: jax.Array, cells: jax.Array) -> jax.Array:
         """The entries at `cells`, which number the grid row by row. A padding cell reads as some other entry."""
         if not self.packed:

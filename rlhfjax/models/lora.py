@@ -4,22 +4,48 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from rlhfjax.errors import require
 from rlhfjax.models.policy import Params
+from rlhfjax.models.quantization import dequantize
 
 HEAD_MODULES = ("pooler", "score")
+Path = tuple[str, ...]
+
+
+def in_blocks(path: Path) -> bool:
+    return "block" in path[0]
+
+
+def block_matrices(params: Params) -> dict[Path, Params]:
+    """The blocks' linear modules: what can be adapted, and quantised."""
+    return {
+        (stack, name): module
+        for stack in sorted(params)
+        for name, module in sorted(params[stack].items())
+        if in_blocks((stack,)) and ("kernel" in module or "codes" in module)
+    }
+
+
+def adapter_of(params: Params) -> Params:
+    """What LoRA trains among `params`: the low-rank pairs, and a classifier's head."""
+    flat = flatten_dict(params)
+    return unflatten_dict({p: x for p, x in flat.items() if p[-1].startswith("lora_") or p[0] in HEAD_MODULES})
 
 
 def init_lora(key: jax.Array, base: Params, rank: int) -> Params:
-    """The weights to train: a classifier's head, and for each matrix in a block a pair whose product starts at 0."""
-    trained = {}
-    for index, (path, weight) in enumerate(sorted(flatten_dict(base).items())):
-        if path[0] in HEAD_MODULES:
-            trained[path] = weight
-        elif path[-1] == "kernel":
-            inputs, outputs = weight.shape
-            down = jax.random.uniform(jax.random.fold_in(key, index), (inputs, rank), jnp.float32, -1, 1)
-            trained[*path[:-1], "lora_down"] = down * inputs**-0.5
-            trained[*path[:-1], "lora_up"] = jnp.zeros((rank, outputs), jnp.float32)
+    """The weights to train: a classifier's head, and for each matrix in a block a pair whose product starts at 0.
+
+    If `base` holds an adapter already, that one trains on.
+    """
+    trained = flatten_dict(adapter_of(base))
+    if ranks := {x.shape[-1] for path, x in trained.items() if path[-1] == "lora_down"}:
+        require(ranks == {rank}, f"The model holds an adapter of rank {max(ranks)}, which cannot train on at {rank}.")
+        return unflatten_dict(trained)
+    for index, (path, module) in enumerate(block_matrices(base).items()):
+        *layers, inputs, outputs = jax.eval_shape(dequantize, module).shape
+        down = jax.random.uniform(jax.random.fold_in(key, index), (*layers, inputs, rank), jnp.float32, -1, 1)
+        trained[*path, "lora_down"] = down * inputs**-0.5
+        trained[*path, "lora_up"] = jnp.zeros((*layers, rank, outputs), jnp.float32)
     return unflatten_dict(trained)
 
 
@@ -28,10 +54,10 @@ def overlay(base: Params, trained: Params) -> Params:
     return trained if base is None else unflatten_dict(flatten_dict(base) | flatten_dict(trained))
 
 
-def merge_lora(params: Params) -> Params:
-    """Plain weights that compute the same, for export."""
-    flat = flatten_dict(params)
-    for module in [path[:-1] for path in flat if path[-1] == "lora_down"]:
-        change = jnp.matmul(flat.pop((*module, "lora_down")), flat.pop((*module, "lora_up")), precision="highest")
-        flat[*module, "kernel"] = flat[*module, "kernel"] + change
-    return unflatten_dict(flat)
+@jax.jit
+def merged_kernel(module: Params) -> jax.Array:
+    """The plain float32 kernel that computes what a module's base and adapter do. A quantised base stays rounded."""
+    kernel = dequantize(module).astype(jnp.float32)
+    if "lora_down" in module:
+        kernel += jnp.matmul(module["lora_down"], module["lora_up"], precision="highest")
+    return kernel

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 
@@ -10,25 +10,40 @@ Params = Any
 Cache = Any
 
 
+class Budget(NamedTuple):
+    """The most tokens, and trained tokens, in any one microbatch on one device."""
+
+    tokens: int
+    trained: int
+
+
 class HiddenFunction(Protocol):
     def __call__(
-        self, params: Params, tokens: jax.Array, mask: jax.Array, cells: jax.Array, budget: int | None, /
+        self,
+        params: Params,
+        tokens: jax.Array,
+        mask: jax.Array,
+        cells: jax.Array,
+        start: int | jax.Array,
+        budget: Budget | None,
+        /,
     ) -> jax.Array:
-        """Final hidden states `[K, D]` of tokens `[B, L]`, at the `cells` `[K]` of the flattened grid.
+        """The hidden states `[K, D]` that predict what follows the `cells` `[K]` of the flattened `[B, L]` tokens.
 
-        `budget`, if given, is at least the number of real tokens. It allows skipping padding, and may be ignored.
+        Responses begin at the column `start`, one number or `[B]`: an encoder reads what lies before it, and a
+        decoder-only model has no use for it. A `budget` allows skipping padding, and may be ignored.
         """
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """A causal language model. Build one from your own functions to train any network."""
+    """A language model. Build one from your own functions to train any network."""
 
     hidden: HiddenFunction
     logits: Callable[[Params, jax.Array], jax.Array]
     """(params, hidden `[K, D]`) -> float32 logits `[K, V]`."""
     prefill: Callable[[Params, jax.Array, jax.Array, int], tuple[jax.Array, Cache]]
-    """(params, left-padded tokens `[B, P]`, mask, room for more tokens) -> the last token's hidden `[B, D]`, cache."""
+    """(params, left-padded tokens `[B, P]`, mask, room for more tokens) -> the next token's hidden `[B, D]`, cache."""
     decode: Callable[[Params, Cache, jax.Array], tuple[jax.Array, Cache]]
     """(params, cache, tokens `[B]`) -> their hidden `[B, D]`, cache."""
     vocab_size: int

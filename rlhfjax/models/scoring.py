@@ -6,14 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rlhfjax.models.policy import Params, Policy
+from rlhfjax.models.policy import Budget, Params, Policy
 
 # 64 MiB of float32 logits at a time. One chunk is kept for the backward pass; several are each computed again.
 LOGITS_PER_CHUNK = 2**24
 
 
 def hidden_before(
-    policy: Policy, params: Params, tokens: jax.Array, mask: jax.Array, cells: jax.Array, budget: int | None = None
+    policy: Policy,
+    params: Params,
+    tokens: jax.Array,
+    mask: jax.Array,
+    cells: jax.Array,
+    start: int | jax.Array,
+    budget: Budget | None = None,
 ) -> jax.Array:
     """The hidden states `[K, D]` that predict the tokens at `cells` of the flattened `[B, L]` grid.
 
@@ -21,7 +27,7 @@ def hidden_before(
     """
     rows, columns = jnp.divmod(cells, tokens.shape[1])
     before = rows * (tokens.shape[1] - 1) + jnp.maximum(columns - 1, 0)
-    return policy.hidden(params, tokens[:, :-1], mask[:, :-1], before, budget)
+    return policy.hidden(params, tokens[:, :-1], mask[:, :-1], before, start, budget)
 
 
 def map_chunks(function: Callable[[Any], Any], per_token: Any, vocab_size: int) -> Any:

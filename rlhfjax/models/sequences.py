@@ -1,7 +1,5 @@
 """Whole sequences with a trained part, as the offline algorithms take them."""
 
-from typing import NamedTuple
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -9,15 +7,8 @@ from flax import struct
 
 from rlhfjax.core import token_logprobs
 from rlhfjax.errors import require
-from rlhfjax.models.policy import Classifier, Params, Policy
+from rlhfjax.models.policy import Budget, Classifier, Params, Policy
 from rlhfjax.models.scoring import hidden_before, map_chunks
-
-
-class Budget(NamedTuple):
-    """The most tokens, and trained tokens, in any one microbatch on one device."""
-
-    tokens: int
-    trained: int
 
 
 class Sequences(struct.PyTreeNode):
@@ -46,10 +37,10 @@ def sequence_logprobs(policy: Policy, params: Params, sequences: Sequences) -> j
     rows = sequences.rows()
     scored = rows.scored
     _check_width(scored.shape[1], policy.max_positions)
-    budget = rows.budget or Budget(scored.size, scored.size)
-    cells = jnp.flatnonzero(scored, size=min(max(budget.trained, 1), scored.size))
+    cells = jnp.flatnonzero(scored, size=min(max(rows.budget.trained, 1), scored.size) if rows.budget else scored.size)
     real = jnp.arange(len(cells)) < scored.sum()
-    hidden = hidden_before(policy, params, rows.tokens, rows.mask, cells, budget.tokens)
+    start = (jnp.cumsum(scored, -1) == 0).sum(-1)
+    hidden = hidden_before(policy, params, rows.tokens, rows.mask, cells, start, rows.budget)
 
     def on_chunk(chunk: tuple[jax.Array, ...]) -> jax.Array:
         hidden, tokens, real = chunk

@@ -1,7 +1,6 @@
 """A sequence classifier as a reward on text."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from rlhfjax.errors import UserError
 from rlhfjax.hub import load_classifier
 from rlhfjax.hub.load import weights_digest
 
-NARROWEST = 32
+NARROWEST, WIDEST_USUAL = 32, 1024
 
 
 class ClassifierReward:
@@ -24,7 +23,7 @@ class ClassifierReward:
     """
 
     def __init__(self, name: str | Path, label: str | None = None) -> None:
-        self._model, self._params = load_classifier(name)
+        self._model, self._params = load_classifier(name, storage="checkpoint")
         self.labels = self._model.network.labels
         self.label_index = _label_index(str(name), self.labels, label)
         self.digest = weights_digest(self._params)
@@ -32,7 +31,8 @@ class ClassifierReward:
         self._lead, _ = special_counts(self._model.tokenizer)
         limit = self._model.network.max_positions
         # Small calls waste little on a last, half-empty one; an accelerator needs large ones.
-        self._budget = limit if jax.default_backend() == "cpu" else 16 * limit
+        self._budget = min(limit, WIDEST_USUAL) * (1 if jax.default_backend() == "cpu" else 16)
+        self._programs: dict[int, Any] = {}
         self._widths = sorted({min(NARROWEST << i, limit) for i in range(limit.bit_length())})
 
     def __call__(self, prompts: Sequence[str], responses: Sequence[str]) -> np.ndarray:
@@ -44,10 +44,13 @@ class ClassifierReward:
         whole, limit = classifier_tokens(self._model.tokenizer, texts), self._widths[-1]
         self.truncated = sum(len(row) > limit for row in whole)
         rows = [keep_end(row, limit, self._lead) for row in whole]
+        for width in self._widths:  # at the first call, so that only a very long text can stall a run later
+            if width <= WIDEST_USUAL:
+                self._program(width)
         calls = []
         for width, group in self._groups([len(row) for row in rows]):
             filler: list[list[int]] = [[]] * (self._rows(width) - len(group))
-            calls.append((group, self._programs[width](self._params, *pad([rows[i] for i in group] + filler, width))))
+            calls.append((group, self._program(width)(self._params, *pad([rows[i] for i in group] + filler, width))))
         logits = np.empty((len(rows), len(self.labels)), np.float32)
         for group, result in calls:
             logits[group] = np.asarray(result)[: len(group)]
@@ -55,7 +58,7 @@ class ClassifierReward:
 
     def _rows(self, width: int) -> int:
         """As many as fit the budget if each is just too long for the next narrower width."""
-        return self._budget // (width // 2 + 1)
+        return max(self._budget, width) // (width // 2 + 1)
 
     def _groups(self, lengths: list[int]) -> list[tuple[int, list[int]]]:
         """The texts of each call, longest first, and the width that the call needs."""
@@ -64,20 +67,17 @@ class ClassifierReward:
         for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
             if lengths[index] > free or len(groups[-1][1]) == self._rows(groups[-1][0]):
                 groups.append((next(width for width in self._widths if width >= lengths[index]), []))
-                free = self._budget
+                free = max(self._budget, groups[-1][0])
             groups[-1][1].append(index)
             free -= lengths[index]
         return groups
 
-    @cached_property
-    def _programs(self) -> dict[int, Any]:
-        """Every width is compiled at the first call, so that no later text can stall a run."""
-        jitted = jax.jit(self._model.network.logits, static_argnums=3)
-        shapes = {width: (self._rows(width), width) for width in self._widths}
-        return {
-            width: jitted.lower(self._params, np.zeros(shape, np.int32), np.zeros(shape, bool), self._budget).compile()
-            for width, shape in shapes.items()
-        }
+    def _program(self, width: int) -> Any:
+        if width not in self._programs:
+            shape, jitted = (self._rows(width), width), jax.jit(self._model.network.logits, static_argnums=3)
+            arguments = np.zeros(shape, np.int32), np.zeros(shape, bool), max(self._budget, width)
+            self._programs[width] = jitted.lower(self._params, *arguments).compile()
+        return self._programs[width]
 
 
 def _label_index(name: str, labels: tuple[str, ...], label: str | None) -> int:

@@ -12,7 +12,7 @@ from rlhfjax.algorithms import TrainState
 from rlhfjax.algorithms.state import Metrics
 from rlhfjax.data.sources import EVAL_SPLITS
 from rlhfjax.data.table import Encoder, prepare
-from rlhfjax.hub import Pretrained, export_model
+from rlhfjax.hub import Pretrained, export_adapter, export_model
 from rlhfjax.hub.load import weights_digest
 from rlhfjax.models import init_lora
 from rlhfjax.models.policy import Params
@@ -65,5 +65,13 @@ class Job(ABC):
     @abstractmethod
     def evaluate(self, state: Any) -> Metrics: ...
 
-    def export(self, state: TrainState, folder: Path) -> None:
-        export_model(folder, self.model, self.frozen.under(state.params["model"]), state.params.get("value_head"))
+    def self_check(self, line: Record) -> str | None:
+        """What this process's first step shows of the set-up."""
+        return None
+
+    def exports(self, state: TrainState) -> dict[str, Callable[[Path], None]]:
+        """What writes each folder of the result."""
+        params, value_head = self.frozen.under(state.params["model"]), state.params.get("value_head")
+        adapter = {"adapter": lambda folder: export_adapter(folder, self.model, params)}
+        merged = {"model": lambda folder: export_model(folder, self.model, params, value_head)}
+        return adapter | merged if self.settings.lora_rank else merged

@@ -15,17 +15,17 @@ from rlhfjax.errors import require
 from rlhfjax.training.checkpoints import Checkpoints
 from rlhfjax.training.console import progress, say
 from rlhfjax.training.job import Job, Record
+from rlhfjax.training.loading import Settings, with_adapter_rank
 from rlhfjax.training.report import write_report
 from rlhfjax.training.run_folder import METRICS, SAMPLES, RunFolder, read_log
 from rlhfjax.training.runtime import enable_compilation_cache, releasing_compiler_memory
-from rlhfjax.training.settings import RunSettings
 
 
-def run(settings: RunSettings, make_job: Callable[[], Job]) -> list[Record]:
+def run(settings: Settings, make_job: Callable[[Settings], Job]) -> list[Record]:
     """Trains to the last step, from the folder's checkpoint if it has one. Returns the lines of metrics.jsonl."""
     folder = RunFolder(settings)
     enable_compilation_cache()
-    job = make_job()
+    job = make_job(with_adapter_rank(settings))
     with folder.claimed(job.digests), releasing_compiler_memory():
         checkpoints = Checkpoints(folder.path / "checkpoints")
         state = checkpoints.restore(job.fresh_state())
@@ -34,7 +34,8 @@ def run(settings: RunSettings, make_job: Callable[[], Job]) -> list[Record]:
         job.start(state)
         with _deferred_interrupt() as interrupted:
             state = _train(job, state, folder, checkpoints, interrupted)
-            folder.export(lambda path: job.export(state, path))
+            for name, write in job.exports(state).items():
+                folder.export(name, write)
         if settings.eval_data is not None:
             _evaluate(job, state, folder)
         say(f"The model is in {folder.path / 'model'}, and its curves in {write_report(folder.path)}.")
@@ -58,6 +59,8 @@ def _train(job: Job, state: Any, folder: RunFolder, checkpoints: Checkpoints, in
                 folder.append(METRICS, [line])
                 folder.append(SAMPLES, [{"step": step, **sample} for sample in samples])
                 logged += 1
+                if step == start and (verdict := job.self_check(line)):
+                    say(verdict)
                 advance(_figures(line, job.headline))
                 non_finite = 0 if math.isfinite(line["loss"]) else non_finite + 1
                 require(

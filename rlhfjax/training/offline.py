@@ -12,11 +12,11 @@ from rlhfjax.algorithms import Batch, TrainState, make_dpo, make_kto, make_rewar
 from rlhfjax.algorithms.state import Metrics
 from rlhfjax.algorithms.update import check_split
 from rlhfjax.errors import require
-from rlhfjax.hub import load_classifier, load_policy
 from rlhfjax.training import class_weights
 from rlhfjax.training.batches import Batches, make_encoder
 from rlhfjax.training.console import progress, say
 from rlhfjax.training.job import Job, Record
+from rlhfjax.training.loading import load_model
 from rlhfjax.training.loop import run
 from rlhfjax.training.offline_settings import (
     DPOSettings,
@@ -26,39 +26,36 @@ from rlhfjax.training.offline_settings import (
     RewardSettings,
     SFTSettings,
 )
+from rlhfjax.training.self_check import check_reference
 
 LONGEST_BY_DEFAULT = 1024
 
 
 def train_sft(settings: SFTSettings) -> list[Record]:
     """Runs or resumes SFT in `settings.out`, and returns the lines of its metrics.jsonl."""
-    return run(settings, lambda: _OfflineJob(settings, make_sft, ("loss",)))
+    return run(settings, lambda s: _OfflineJob(s, make_sft, ("loss",)))
 
 
 def train_reward(settings: RewardSettings) -> list[Record]:
     """Trains or resumes a reward model in `settings.out`, and returns the lines of its metrics.jsonl."""
-    return run(settings, lambda: _OfflineJob(settings, make_reward, ("loss", "accuracy")))
+    return run(settings, lambda s: _OfflineJob(s, make_reward, ("loss", "accuracy")))
 
 
 def train_dpo(settings: DPOSettings) -> list[Record]:
     """Runs or resumes DPO in `settings.out`, and returns the lines of its metrics.jsonl."""
-    return run(settings, lambda: _OfflineJob(settings, make_dpo, ("loss", "accuracy", "margin")))
+    return run(settings, lambda s: _OfflineJob(s, make_dpo, ("loss", "accuracy", "margin")))
 
 
 def train_kto(settings: KTOSettings) -> list[Record]:
     """Runs or resumes KTO in `settings.out`, and returns the lines of its metrics.jsonl."""
-    return run(settings, lambda: _OfflineJob(settings, make_kto, ("loss", "margin", "z0")))
+    return run(settings, lambda s: _OfflineJob(s, make_kto, ("loss", "margin", "z0")))
 
 
 class _OfflineJob(Job):
     def __init__(self, settings: OfflineSettings, make: Callable[..., Any], headline: tuple[str, ...]) -> None:
         s, self.headline = settings, headline
         check_split(jax.device_count(), batch=s.batch_size, microbatch=s.microbatch_size)
-        model: Any
-        if isinstance(s, RewardSettings):
-            model, params = load_classifier(s.model, dtype=s.dtype, remat=s.remat, new_head_key=jax.random.key(s.seed))
-        else:
-            model, params = load_policy(s.model, dtype=s.dtype, remat=s.remat)
+        model, params = load_model(s)
         positions = model.network.max_positions
         max_length = min(positions, LONGEST_BY_DEFAULT) if s.max_length is None else s.max_length
         require(max_length <= positions, f"--max-length {max_length} passes the model's {positions} positions.")
@@ -104,6 +101,11 @@ class _OfflineJob(Job):
         assert sequences.budget is not None
         packing = {"tokens": np.asarray(sequences.mask).sum(), "bucket": np.int32(sequences.budget.tokens)}
         return state, metrics | packing, []
+
+    def self_check(self, line: Record) -> str | None:
+        s = self.settings
+        is_due = line["step"] == 0
+        return check_reference(line, s.beta, s.dtype) if is_due and isinstance(s, KTOSettings | DPOSettings) else None
 
     def evaluate(self, state: TrainState) -> Metrics:
         predictions, real = [], []

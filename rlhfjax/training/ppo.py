@@ -15,12 +15,13 @@ from rlhfjax.data.order import batch_rows, single_pass
 from rlhfjax.data.prompts import KeepPrompt, PromptEncoder
 from rlhfjax.data.rendering import Renderer
 from rlhfjax.errors import require_between, require_positive
-from rlhfjax.hub import load_policy
 from rlhfjax.models.generation import check_fits
 from rlhfjax.training.console import say
 from rlhfjax.training.job import Job, Record
+from rlhfjax.training.loading import load_model
 from rlhfjax.training.loop import run
 from rlhfjax.training.rewards import Reward, RewardSource
+from rlhfjax.training.self_check import check_rollout
 from rlhfjax.training.settings import RunSettings
 from rlhfjax.training.text import decode_rollout, padded_prompts
 
@@ -44,6 +45,8 @@ class PPOSettings(PPOConfig, RunSettings):
     """Longer prompts are cut."""
     keep_prompt: KeepPrompt = "auto"
     """Which end of a long prompt stays. auto keeps the start of a column named text, and the end of any other."""
+    chat: bool = False
+    """Send each plain prompt as a user's message, through the chat template."""
     shortest_limit: int | None = None
     """Give each row its own length limit, drawn evenly from this up to --max-new-tokens."""
 
@@ -59,7 +62,7 @@ class PPOSettings(PPOConfig, RunSettings):
 
 def train_ppo(settings: PPOSettings) -> list[Record]:
     """Runs or resumes PPO in `settings.out`, and returns the lines of its metrics.jsonl."""
-    return run(settings, lambda: _PPOJob(settings))
+    return run(settings, _PPOJob)
 
 
 def kl_alarm(metrics: Metrics) -> str | None:
@@ -79,9 +82,9 @@ class _PPOJob(Job):
 
     def __init__(self, s: PPOSettings) -> None:
         check_split(jax.device_count(), batch=s.batch_size, minibatch=s.minibatch_size, microbatch=s.microbatch_size)
-        model, params = load_policy(s.model, dtype=s.dtype, remat=s.remat)
+        model, params = load_model(s)
         renderer = Renderer(model.tokenizer, s.chat_template)
-        self._encoder = PromptEncoder(model.tokenizer, renderer, s.max_prompt_tokens, s.keep_prompt)
+        self._encoder = PromptEncoder(model.tokenizer, renderer, s.max_prompt_tokens, s.keep_prompt, s.chat)
         super().__init__(s, model, params, self._encoder)
         self._widths = {name: int(table.column("length").max()) for name, table in self.tables.items()}
         check_fits(model.network, s, max(self._widths.values()))
@@ -103,6 +106,9 @@ class _PPOJob(Job):
         if warning := kl_alarm(metrics):
             say(warning)
         return state, {**metrics, "reward_truncated": np.int32(self._reward.truncated)}, samples[:SAMPLES_LOGGED]
+
+    def self_check(self, line: Record) -> str:
+        return check_rollout(line, self.settings, self.settings.dtype)
 
     def evaluate(self, state: PPOState) -> Metrics:
         scores = []

@@ -151,9 +151,9 @@ class RunFolder:
         records = read_log(self.path / METRICS)
         _replace(self.path / METRICS, "".join(map(_json_line, records[:-1] + [r | more for r in records[-1:]])))
 
-    def export(self, write: Callable[[Path], None]) -> None:
-        """Replaces model/ only once `write` has filled a new one."""
-        partial, model = self.path / "model.partial", self.path / "model"
+    def export(self, name: str, write: Callable[[Path], None]) -> None:
+        """Replaces the folder `name` only once `write` has filled a new one."""
+        partial, model = self.path / f"{name}.partial", self.path / name
         shutil.rmtree(partial, ignore_errors=True)
         write(partial)
         shutil.rmtree(model, ignore_errors=True)

@@ -15,6 +15,7 @@ from rlhfjax.errors import require, require_between, require_positive
 from rlhfjax.hub import load_policy
 from rlhfjax.models import Sampling, generate
 from rlhfjax.models.generation import check_fits
+from rlhfjax.models.quantization import Quantization
 from rlhfjax.training.runtime import enable_compilation_cache
 from rlhfjax.training.text import decode_rollout, padded_prompts
 
@@ -24,7 +25,7 @@ class GenerateSettings(Sampling):
     """Sample from a model or a run."""
 
     model: str | Path
-    """A hub name, a model's folder or a run folder."""
+    """A hub name, a model's folder, a run folder or a PEFT adapter."""
     chat: bool = False
     """Send each prompt as a user's message, through the chat template."""
     batch_size: int = 32
@@ -33,6 +34,8 @@ class GenerateSettings(Sampling):
     """Decides the samples."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """Of the matrix products."""
+    quantize: Quantization | None = None
+    """Hold the blocks' matrices in 4 or 8 bits."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,10 +47,9 @@ def generate_text(settings: GenerateSettings, prompts: Sequence[str]) -> list[st
     """One response a prompt."""
     require(len(prompts) and not isinstance(prompts, str), "Prompts must be a list of one or more texts.")
     enable_compilation_cache()
-    model, params = load_policy(settings.model, dtype=settings.dtype)
+    model, params = load_policy(settings.model, dtype=settings.dtype, storage=settings.quantize or "checkpoint")
     policy, tokenizer = model.network, model.tokenizer
-    if settings.chat:
-        prompts = [Renderer(tokenizer).prompt("--prompt", [{"role": "user", "content": text}]) for text in prompts]
+    prompts = [Renderer(tokenizer).prompt("--prompt", text, settings.chat) for text in prompts]
     rows = [tokens for tokens, _ in prompt_tokens(tokenizer, prompts, sys.maxsize, keep_start=True)]
     width, size = max(map(len, rows)), min(settings.batch_size, len(rows))
     check_fits(policy, settings, width)

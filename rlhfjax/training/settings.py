@@ -9,6 +9,7 @@ from rlhfjax.algorithms.update import UpdateConfig
 from rlhfjax.data.columns import DataOptions
 from rlhfjax.data.sources import Source
 from rlhfjax.errors import require, require_between, require_not_negative, require_positive
+from rlhfjax.models.quantization import Quantization
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +17,7 @@ class _Places:
     """A class of their own, so that they come first in --help."""
 
     model: str | Path
-    """A hub name, a model's folder or a run folder."""
+    """A hub name, a model's folder, a run folder or a PEFT adapter, which then trains on."""
     data: Source
     """A JSONL, JSON, CSV, TSV, Parquet or text file, gzipped or not; or a hub name, with an optional :split."""
     out: str | Path
@@ -50,6 +51,8 @@ class RunSettings(DataOptions, UpdateConfig, _Places):
 
     lora_rank: int = 0
     """Train low-rank adapters of this rank, and not the weights themselves; 0 trains the weights."""
+    quantize: Quantization | None = None
+    """With LoRA, hold the matrices under the adapter in 4 or 8 bits."""
     seed: int = 0
     """Decides the order of the rows, the samples and any new weights."""
     dtype: Literal["float32", "bfloat16"] = "float32"
@@ -69,6 +72,7 @@ class RunSettings(DataOptions, UpdateConfig, _Places):
         require_not_negative(self, "learning_rate", "weight_decay", "warmup_steps", "lora_rank")
         require_between(self, 0, 2**32 - 1, "seed")
         require(self.dtype in ("float32", "bfloat16"), f"--dtype must be float32 or bfloat16, not {self.dtype!r}.")
+        require(self.quantize in (None, "nf4", "int8"), f"--quantize must be nf4 or int8, not {self.quantize!r}.")
         require(self.schedule in ("constant", "linear", "cosine"), "--schedule must be constant, linear or cosine.")
         require(self.eval_data is not None or not self.eval_every, "--eval-every needs --eval-data.")
 

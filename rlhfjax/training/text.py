@@ -28,8 +28,13 @@ def decode_rollout(tokenizer: Any, rollout: Responses) -> tuple[list[str], list[
         (rollout.prompts.tokens, rollout.prompts.mask, rollout.tokens, rollout.lengths)
     )
 
-    def decode(rows: list[np.ndarray]) -> list[str]:
-        return [tokenizer.decode(row.tolist(), skip_special_tokens=True) for row in rows]
+    def decode(*parts: np.ndarray) -> str:
+        return tokenizer.decode(np.concatenate(parts).tolist(), skip_special_tokens=True)
 
-    prompts = decode([row[real] for row, real in zip(tokens, mask, strict=True)])
-    return prompts, decode([row[:length] for row, length in zip(responses, lengths, strict=True)])
+    prompts, answers = [], []
+    for row, real, response, length in zip(tokens, mask, responses, lengths, strict=True):
+        # SentencePiece drops a text's leading space, so a response is read in its place after the prompt.
+        prompt, whole = decode(row[real]), decode(row[real], response[:length])
+        prompts.append(prompt)
+        answers.append(whole[len(prompt) :] if whole.startswith(prompt) else decode(response[:length]))
+    return prompts, answers

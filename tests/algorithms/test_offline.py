@@ -13,7 +13,6 @@ from pytest import approx
 from rlhfjax import algorithms as rl
 from rlhfjax.models import Budget, Classifier, Sequences, init_lora
 from rlhfjax.models.layout import last_cells
-from rlhfjax.models.lora import merge_lora
 from rlhfjax.parallel import pmap_algorithm
 from tests.tiny import assert_replicas_agree, assert_same_gradient, flat, full_logits, recording, tiny_gpt2
 
@@ -24,7 +23,7 @@ REFERENCE = jax.tree.map(lambda x: 1.3 * x, PARAMS)
 
 
 def last_token_logits(params, tokens, mask, budget):
-    return POLICY.logits(params, POLICY.hidden(params, tokens, mask, last_cells(mask), budget))
+    return POLICY.logits(params, POLICY.hidden(params, tokens, mask, last_cells(mask), 1, budget and Budget(budget, 0)))
 
 
 ALGORITHMS = {
@@ -76,7 +75,7 @@ def start(algorithm):
 
 def plain_logits(params, sequences):
     tokens = sequences.tokens.reshape(-1, L)
-    hidden = POLICY.hidden(params, tokens, tokens >= 0, jnp.arange(tokens.size), None)
+    hidden = POLICY.hidden(params, tokens, tokens >= 0, jnp.arange(tokens.size), 1, None)
     return POLICY.logits(params, hidden).reshape(*sequences.tokens.shape, -1)
 
 
@@ -167,7 +166,7 @@ def test_too_small_a_budget_skips_the_update(budget):
     assert_array_equal(flat(state.params), flat(PARAMS))
 
 
-def test_with_lora_the_reference_is_the_starting_adapter_and_merging_keeps_the_logits():
+def test_with_lora_the_reference_is_the_starting_adapter():
     fresh = init_lora(jax.random.key(0), PARAMS, 2)
     trained = jax.tree.map(lambda x: x + 0.2 * np.random.default_rng(0).normal(size=x.shape), fresh)
     dpo = algorithm_for("dpo")
@@ -181,4 +180,3 @@ def test_with_lora_the_reference_is_the_starting_adapter_and_merging_keeps_the_l
     )
     assert_allclose(untouched, plain, atol=1e-6)
     assert np.abs(adapted - plain).max() > 0.1
-    assert_allclose(full_logits(POLICY, merge_lora(frozen.under(trained)), [1, 2, 3]), adapted, atol=1e-5)

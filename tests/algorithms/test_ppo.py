@@ -90,7 +90,7 @@ def test_the_gradient_and_metrics_match_a_plain_loop():
 
     @jax.jit
     def forward(params):
-        hidden = policy.hidden(params["model"], tokens, tokens >= 0, cells, None)
+        hidden = policy.hidden(params["model"], tokens, tokens >= 0, cells, 1, None)
         values = hidden @ params["value_head"]["kernel"] + params["value_head"]["bias"]
         return jax.nn.log_softmax(policy.logits(params["model"], hidden) / 0.8), values
 

@@ -9,16 +9,12 @@ from safetensors.numpy import load_file, save_file
 
 from rlhfjax.errors import UserError
 from rlhfjax.hub import export_model, files, load_classifier, load_policy
-from tests.tiny import flat
+from tests.tiny import edit_json, flat
 
 
 @pytest.fixture
 def folder(tiny_model, tmp_path):
     return shutil.copytree(tiny_model, tmp_path / "model")
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def test_an_export_loads_again_with_its_value_head_beside_it(tiny_model, tmp_path):
@@ -40,6 +36,7 @@ def test_shards_in_bfloat16_without_the_prefix(tiny_model, folder):
     (folder / files.WEIGHTS_INDEX).write_text(json.dumps({"weight_map": homes}))
     loaded = flat(load_policy(folder)[1])
     assert loaded.dtype == np.float32
+    assert load_policy(folder, storage="checkpoint")[1]["block_0"]["up"]["kernel"].dtype == jnp.bfloat16
     assert_array_equal(loaded, flat(load_policy(tiny_model)[1]).astype(jnp.bfloat16).astype(np.float32))
 
 
@@ -77,6 +74,34 @@ def test_a_damaged_or_unknown_model_is_named(folder, damage, message):
     damage(folder)
     with pytest.raises(UserError, match=message):
         load_policy(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope_type='dynamic'"),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1]}}, "mrope_section"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ({"rope_interleaved": True}, "rope_interleaved=True"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"hidden_act": "xielu"}, "activation 'xielu'"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window=True"),
+        ({"model_type": "mistral", "layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
+        ({"num_key_value_heads": 3}, "3 key heads"),
+    ],
+)
+def test_an_option_that_is_not_implemented_is_refused_by_name(tiny_family, tmp_path, changes, message):
+    folder = shutil.copytree(tiny_family("llama"), tmp_path / "model")
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(UserError, match=message):
+        load_policy(folder)
+
+
+def test_a_tensor_that_the_config_does_not_explain_is_refused(tiny_family, tmp_path):
+    weights = shutil.copytree(tiny_family("llama"), tmp_path / "model") / files.WEIGHTS
+    save_file(load_file(weights) | {"model.layers.0.self_attn.sinks": np.zeros(4, np.float32)}, weights)
+    with pytest.raises(UserError, match=r"holds layers\.0\.self_attn\.sinks"):
+        load_policy(weights.parent)
 
 
 def test_a_name_that_the_hub_does_not_know(monkeypatch):

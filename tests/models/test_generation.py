@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import log_softmax
 
 from rlhfjax.errors import UserError
-from rlhfjax.models import Sampling, generate, scoring
+from rlhfjax.models import Budget, Sampling, generate, scoring
 from rlhfjax.models.generation import response_hidden
 from tests.tiny import EOS, full_logits, ragged_prompts, tiny_gpt2
 
@@ -109,9 +109,10 @@ def test_chunks_give_the_same_values_and_gradients(monkeypatch):
 def test_packing_changes_no_hidden_state_and_too_small_a_budget_gives_nan():
     policy, params = tiny_gpt2(layers=2)
     cells = np.flatnonzero(PROMPTS.mask)
-    hidden = jax.jit(policy.hidden, static_argnums=4)
+    hidden = jax.jit(policy.hidden, static_argnums=5)
     padded, packed, short = (
-        hidden(params, PROMPTS.tokens, PROMPTS.mask, cells, n) for n in (None, len(cells) + 3, len(cells) - 1)
+        hidden(params, PROMPTS.tokens, PROMPTS.mask, cells, 1, n and Budget(n, 0))
+        for n in (None, len(cells) + 3, len(cells) - 1)
     )
     assert_allclose(packed, padded, atol=1e-5)
     assert_array_equal(np.isnan(short[-1]), True)

@@ -11,25 +11,8 @@ from numpy.testing import assert_allclose
 from rlhfjax.hub import export_model, load_classifier, load_policy
 from rlhfjax.models import Sampling, generate
 from rlhfjax.training import ClassifierReward, PPOSettings, RewardSettings, encode_prompts, train_ppo, train_reward
+from tests.parity.common import SIZES, TEXTS, classify, open_whole, save_random
 from tests.tiny import DISTILGPT2, SST2, full_logits, tiny_tokenizer
-
-TEXTS = [
-    "The plot was thin but the cast was great",
-    "Dull.",
-    "I have seen worse films, though not many, and not lately.",
-]
-torch.set_grad_enabled(False)
-
-
-def open_whole(kind, folder):
-    model, report = kind.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values())
-    return model.eval()
-
-
-def classify(folder):
-    batch = hf.AutoTokenizer.from_pretrained(folder)(TEXTS, padding=True, return_tensors="pt")
-    return open_whole(hf.AutoModelForSequenceClassification, folder)(**batch).logits
 
 
 @pytest.mark.parametrize("name", [DISTILGPT2, "openai-community/gpt2"])
@@ -50,22 +33,9 @@ def test_the_sst2_classifier():
     assert_allclose(ClassifierReward(SST2).logits(TEXTS), classify(SST2), atol=1e-3, rtol=0)
 
 
-SIZES = {"vocab_size": 320, "num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 16, "num_labels": 3}
-SIZES |= {"max_position_embeddings": 64, "initializer_range": 0.3, "pad_token_id": 0}
-
-
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "gpt2"])
 def test_each_classifier_in_from_shards_and_out_again(kind, tmp_path):
-    torch.manual_seed(0)
-    theirs = hf.AutoModelForSequenceClassification.from_config(hf.AutoConfig.for_model(kind, **SIZES))
-    for weight in theirs.parameters():
-        weight += 0.1 * torch.randn_like(weight)  # biases start at 0, which would hide a misplaced one
-    theirs.save_pretrained(tmp_path / "in", max_shard_size="20KB")
-    tokenizer = tiny_tokenizer()
-    tokenizer.pad_token = tokenizer.eos_token
-    tokenizer.save_pretrained(tmp_path / "in")
-    assert (tmp_path / "in/model.safetensors.index.json").exists()
-
+    save_random(hf.AutoModelForSequenceClassification, kind, SIZES, tmp_path / "in")
     expected = classify(tmp_path / "in")
     assert_allclose(ClassifierReward(tmp_path / "in", "LABEL_0").logits(TEXTS), expected, atol=1e-4)
     export_model(tmp_path / "out", *load_classifier(tmp_path / "in"))

@@ -1,0 +1,132 @@
+"""PEFT's LoRA folders, in and out."""
+
+import json
+import pathlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict
+from safetensors.numpy import save_file
+
+from rlhfjax.errors import UserError, require
+from rlhfjax.hub.architectures import Architecture
+from rlhfjax.hub.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, Tensor, reading
+from rlhfjax.models.lora import HEAD_MODULES, Path, adapter_of, block_matrices
+from rlhfjax.models.policy import Params
+
+PREFIX = "base_model.model."
+# Any option beyond these must be off, so that one which a later PEFT adds is refused too.
+READ_OPTIONS = {"peft_type", "base_model_name_or_path", "r", "lora_alpha", "use_rslora", "bias", "init_lora_weights"}
+TOLD_BY_TENSORS = {"target_modules", "exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern"}
+HARMLESS_OPTIONS = {"task_type", "inference_mode", "lora_dropout", "fan_in_fan_out", "auto_mapping", "peft_version"}
+HARMLESS_OPTIONS |= {"megatron_core", "qalora_group_size", "runtime_config", "eva_config", "unsloth_fixed"}
+# Other ways to start an adapter also change the weights under it.
+PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
+
+
+class Adapter:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, options = checkpoint, checkpoint.json(ADAPTER_CONFIG)
+        known = READ_OPTIONS | TOLD_BY_TENSORS | HARMLESS_OPTIONS
+        require(
+            options.get("peft_type") == "LORA",
+            f"{checkpoint.name} has peft_type={options.get('peft_type')!r}, not LORA.",
+        )
+        supported = {name: name in known or not value for name, value in options.items()} | {
+            "bias": options.get("bias", "none") == "none",
+            "init_lora_weights": options.get("init_lora_weights", True) in PLAIN_STARTS,
+            "revision": options.get("revision") in (None, "main"),
+        }
+        for name, fine in supported.items():
+            require(fine, f"The adapter {checkpoint.name} has {name}={options.get(name)!r}, which is not supported.")
+        with reading(checkpoint.folder / ADAPTER_CONFIG):
+            self.rank = int(options["r"])
+            self._scale = options["lora_alpha"] / (self.rank**0.5 if options.get("use_rslora") else self.rank)
+        self._base = options.get("base_model_name_or_path")
+
+    def base(self) -> Checkpoint:
+        if self.checkpoint.holds_weights:
+            return self.checkpoint
+        try:
+            require(self._base, "it names none.")
+            base = Checkpoint(str(self._base))
+            require(base.has("config.json"), f"{self._base} is an adapter itself.")
+        except UserError as error:
+            raise UserError(
+                f"The adapter {self.checkpoint.name} needs its base model, but {error} "
+                f"Set base_model_name_or_path in its {ADAPTER_CONFIG}."
+            ) from error
+        return base
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name.removeprefix(PREFIX): x for name, x in self.checkpoint.tensors(ADAPTER_WEIGHTS).items()}
+
+    def read(self, architecture: Architecture, shapes: Params) -> dict[Path, jax.Array]:
+        """The low-rank pairs, with PEFT's scale folded in. A layer that has none gets zeros, which stay zeros."""
+        unread = {architecture.plain(name): tensor for name, tensor in self.tensors().items()}
+
+        def factor(module: str, side: str, shape: tuple[int, int]) -> np.ndarray:
+            tensor = unread.pop(architecture.plain(f"{module}.lora_{side}.weight"), None)
+            if tensor is None:
+                return np.zeros(shape, np.float32)
+            require(
+                tensor.shape == shape[::-1],
+                f"The adapter {self.checkpoint.name} does not fit its base: {tensor.name} has the shape "
+                f"{tensor.shape}, not {shape[::-1]}.",
+            )
+            return tensor.read().astype(np.float32).T
+
+        pairs = {}
+        for path, module in block_matrices(shapes).items():
+            *layers, inputs, outputs = shape = module["kernel"].shape
+            names, before = architecture.module_names(path, shape), len(unread)
+            down = np.stack([factor(name, "A", (inputs, self.rank)) for name in names])
+            up = np.stack([factor(name, "B", (self.rank, outputs)) for name in names]) * np.float32(self._scale)
+            if len(unread) < before:
+                pairs[*path, "lora_down"], pairs[*path, "lora_up"] = (
+                    jnp.asarray(x if layers else x[0]) for x in (down, up)
+                )
+        heads = tuple(architecture.plain(f"{architecture.modules[head]}.") for head in HEAD_MODULES if head in shapes)
+        for name in unread:
+            require(
+                name.startswith(heads) and "lora_" not in name,
+                f"The adapter {self.checkpoint.name} holds {name}, but only the blocks' matrices and a classifier's "
+                "head can be adapted. Merge it with PEFT's merge_and_unload first.",
+            )
+        require(pairs, f"The adapter {self.checkpoint.name} holds no LoRA weights.")
+        return pairs
+
+
+def write_adapter(folder: pathlib.Path, architecture: Architecture, params: Params, base: str, task: str) -> None:
+    tensors: dict[str, Any] = {}
+    adapted, heads, rank = set(), set(), 0
+    for path, weight in flatten_dict(adapter_of(params)).items():
+        modules, weight = architecture.module_names(path, weight.shape), np.asarray(weight)
+        if path[0] in HEAD_MODULES:
+            heads.add("classifier" if modules[0].startswith("classifier.") else modules[0])  # PEFT saves it whole
+            tensors[architecture.tensor_names(path, ())[0]] = weight.T
+            continue
+        side, rank = ("A", weight.shape[-1]) if path[-1] == "lora_down" else ("B", rank)
+        adapted |= set(modules)
+        for module, layer in zip(modules, weight.reshape(-1, *weight.shape[-2:]), strict=True):
+            tensors[f"{module}.lora_{side}.weight"] = layer.T
+    require(adapted, "These weights hold no adapter to export.")
+
+    # PEFT matches the ends of names. Short ones are usual, and some servers know no others.
+    every = {name for path, x in flatten_dict(params).items() for name in architecture.module_names(path, x.shape)}
+    short = {name.rpartition(".")[2] for name in adapted}
+    options = {
+        "peft_type": "LORA",
+        "task_type": task,
+        "base_model_name_or_path": base,
+        "r": rank,
+        "lora_alpha": rank,
+        "target_modules": sorted(adapted if any(x.rpartition(".")[2] in short for x in every - adapted) else short),
+        "modules_to_save": sorted(heads) or None,
+        "fan_in_fan_out": not architecture.blocks_transposed,
+    }
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(options, indent=2) + "\n")
+    contiguous = {PREFIX + name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    save_file(contiguous, folder / ADAPTER_WEIGHTS, {"format": "pt"})

@@ -1,0 +1,131 @@
+"""T5, the Llama family and PEFT adapters against transformers and peft on torch."""
+
+import jax
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers as hf
+from numpy.testing import assert_allclose
+
+from rlhfjax.hub import export_adapter, export_model, load_classifier, load_policy
+from rlhfjax.models import Sampling, generate
+from rlhfjax.models.generation import response_hidden
+from rlhfjax.training import ClassifierReward, decode_rollout, encode_prompts
+from tests.parity.common import SIZES, TEXTS, classify, open_whole, save_random
+from tests.tiny import trained_adapter
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 32}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+DECODER = SIZES | {"intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 32}
+T5 = {"vocab_size": 320, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 3, "eos_token_id": 0}
+T5 |= {"decoder_start_token_id": 0, "relative_attention_num_buckets": 8, "relative_attention_max_distance": 16}
+FAMILIES = {
+    "gpt2": ("gpt2", SIZES),
+    "llama 2": ("llama", DECODER | {"num_key_value_heads": 4}),
+    "llama 3": ("llama", DECODER | {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
+    "biased llama": (
+        "llama",
+        DECODER | {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"type": "linear", "factor": 2.0}},
+    ),
+    "mistral": ("mistral", DECODER | {"sliding_window": 5, "head_dim": 6}),
+    "qwen2": ("qwen2", DECODER),
+    "qwen3": ("qwen3", DECODER | {"head_dim": 12, "tie_word_embeddings": True}),
+    "t5": ("t5", T5 | {"num_decoder_layers": 3}),
+    "gated t5": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+}
+
+
+def auto_class(name):
+    return hf.AutoModelForSeq2SeqLM if "t5" in name else hf.AutoModelForCausalLM
+
+
+def assert_same_logits(model, params, theirs):
+    """Of a ragged batch, from the cache and from the full pass, against each row alone."""
+    policy, new = model.network, 8
+    keys, sampling = jax.random.split(jax.random.key(0), 3), Sampling(max_new_tokens=new, ignore_eos=True)
+    out = generate(policy, params, keys, encode_prompts(model.tokenizer, TEXTS, 40), sampling)
+    again = jax.jit(response_hidden, static_argnums=0)(policy, params, out.prompts, out.tokens, out.lengths)
+    for row, text in enumerate(TEXTS):
+        prompt, response = model.tokenizer.encode(text), out.tokens[row].tolist()
+        if model.config.is_encoder_decoder:
+            expected = theirs(input_ids=torch.tensor([prompt]), labels=torch.tensor([response])).logits[0]
+        else:
+            expected = theirs(input_ids=torch.tensor([prompt + response])).logits[0, -new - 1 : -1]
+        for hidden in (out.hidden, again):
+            assert_allclose(policy.logits(params, hidden[row]), expected, atol=1e-3, rtol=0)
+    return out
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_real_models_in_and_out(name, tmp_path):
+    model, params = load_policy(name, storage="checkpoint")
+    out = assert_same_logits(model, params, auto_class(name).from_pretrained(name, dtype=torch.float32).eval())
+    prompts, responses = decode_rollout(model.tokenizer, out)
+    assert prompts == TEXTS
+    assert any(response.startswith(" ") for response in responses)
+    export_model(tmp_path, model, params)
+    assert_same_logits(model, params, open_whole(auto_class(name), tmp_path))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_in_and_out_with_and_without_an_adapter(name, tmp_path):
+    theirs = save_random(auto_class(name), *FAMILIES[name], tmp_path / "base")
+    model, params = load_policy(tmp_path / "base")
+    assert_same_logits(model, params, theirs)
+
+    params = trained_adapter(params)
+    export_adapter(tmp_path / "adapter", model, params)
+    export_model(tmp_path / "merged", model, params)
+    assert_same_logits(model, params, peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter").eval())
+    assert_same_logits(model, params, merged := open_whole(auto_class(name), tmp_path / "merged"))
+    assert merged.generate(torch.tensor([[5]]), max_new_tokens=2).shape[0] == 1
+
+
+def test_a_quantised_base_is_merged_as_it_was_dequantised(tmp_path):
+    save_random(hf.AutoModelForCausalLM, *FAMILIES["qwen2"], tmp_path / "base")
+    model, params = load_policy(tmp_path / "base", storage="nf4")
+    export_model(tmp_path / "merged", model, params := trained_adapter(params))
+    assert_same_logits(model, params, open_whole(hf.AutoModelForCausalLM, tmp_path / "merged"))
+
+
+def moved(theirs, **options):
+    adapted = peft.get_peft_model(theirs, peft.LoraConfig(r=3, lora_alpha=7, **options))
+    for weight in adapted.parameters():
+        weight += 0.1 * torch.randn_like(weight) * weight.requires_grad
+    return adapted.eval()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gpt2", {"fan_in_fan_out": True}),
+        ("t5", {"use_rslora": True}),
+        ("llama 3", {"target_modules": ["q_proj", "down_proj"], "layers_to_transform": [1]}),
+    ],
+)
+def test_an_adapter_that_peft_wrote(name, options, tmp_path):
+    save_random(auto_class(name), *FAMILIES[name], tmp_path / "base")
+    theirs = moved(auto_class(name).from_pretrained(tmp_path / "base"), **options)
+    theirs.save_pretrained(tmp_path / "adapter")
+    assert_same_logits(*load_policy(tmp_path / "adapter"), theirs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "targets"),
+    [("llama", DECODER, None), ("distilbert", SIZES, ["q_lin"]), ("roberta", SIZES, None), ("bert", SIZES, None)],
+)
+def test_a_peft_classifier_in_and_out(kind, sizes, targets, tmp_path):
+    save_random(hf.AutoModel, kind, sizes, tmp_path / "base")
+
+    def base():
+        return hf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=1)
+
+    theirs = moved(base(), task_type="SEQ_CLS", target_modules=targets)
+    theirs.save_pretrained(tmp_path / "in")
+    expected = classify(tmp_path / "base", theirs)
+    assert np.ptp(expected.numpy()) > 1e-3
+    assert_allclose(ClassifierReward(tmp_path / "in").logits(TEXTS), expected, atol=1e-4)
+    export_adapter(tmp_path / "out", *load_classifier(tmp_path / "in"))
+    ours = peft.PeftModel.from_pretrained(base(), tmp_path / "out").eval()
+    assert_allclose(classify(tmp_path / "out", ours), expected, atol=1e-5)
