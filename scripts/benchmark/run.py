@@ -17,6 +17,8 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from rlhfjax.errors import flag
+
 Settings = dict[str, Any]
 Result = dict[str, Any]
 
@@ -26,6 +28,7 @@ PEERS = {
     "current": ("TRL 1.20", ["trl==1.20.0", "peft"]),
 }
 SHORT = {
+    "model": MODEL,
     "command": "ppo",
     "reward": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "reward_label": "POSITIVE",
@@ -38,11 +41,25 @@ SHORT = {
     "kl_coef": 0.2,
     "steps": 5,
 }
+SMOLLM = SHORT | {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "ignore_eos": True, "steps": 3}
+SMOLLM |= {"batch_size": 16, "minibatch_size": 8, "ppo_epochs": 2}
 WORKLOADS: dict[str, Settings] = {
     "short": SHORT,
     "long": SHORT | {"batch_size": 16, "minibatch_size": 8, "max_prompt_tokens": 128, "max_new_tokens": 32, "steps": 4},
     "learning": SHORT | {"ppo_epochs": 2, "learning_rate": 1e-4, "kl_coef": 0.05, "steps": 30},
-    "kto": {"command": "kto", "batch_size": 16, "max_length": 128, "learning_rate": 2e-5, "beta": 0.1, "steps": 20},
+    "t5": SHORT | {"model": "google-t5/t5-small", "ignore_eos": True, "ppo_epochs": 2, "steps": 4},
+    "smollm": SMOLLM,
+    "smollm-lora": SMOLLM | {"lora_rank": 8},
+    "smollm-qlora": SMOLLM | {"lora_rank": 8, "quantize": "nf4"},
+    "kto": {
+        "model": MODEL,
+        "command": "kto",
+        "batch_size": 16,
+        "max_length": 128,
+        "learning_rate": 2e-5,
+        "beta": 0.1,
+        "steps": 20,
+    },
 }
 
 
@@ -55,9 +72,9 @@ def peer_python(folder: Path, name: str) -> Path:
     return venv / "bin/python"
 
 
-def full_prompts(data: str, tokens: int, path: Path) -> str:
+def full_prompts(model: str, data: str, tokens: int, path: Path) -> str:
     """Keeps the texts that fill a prompt, so that neither side pads."""
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     texts = (json.loads(line)["text"] for line in Path(data).read_text("utf-8").split("\n") if line)
     kept = (text for text in texts if len(tokenizer.encode(text, verbose=False)) >= tokens)
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in kept))
@@ -97,16 +114,18 @@ def summary(lines: list[dict[str, float]], peak_gb: float) -> Result:
     return result | {name: lines[-1][name] for name in ("eval_auc",) if name in lines[-1]}
 
 
-def run_ours(settings: Settings, scratch: Path) -> Result:
+def run_ours(settings: Settings, scratch: Path, once: bool) -> Result:
     """The real command, with its checkpoint and export. First with an empty compilation cache, then from the cache."""
 
     def run(out: Path, **changes: Any) -> tuple[list[dict[str, float]], float]:
         flags = {name: value for name, value in (settings | changes).items() if name != "command" and value is not None}
         command = [sys.executable, "-m", "rlhfjax", settings["command"], f"--out={out}"]
-        command += [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+        command += [flag(name) if value is True else f"{flag(name)}={value}" for name, value in flags.items()]
         return measure(command, out, JAX_COMPILATION_CACHE_DIR=str(scratch / "cache"))
 
     cold = summary(*run(scratch / "cold"))
+    if once:
+        return cold
     return cold | {"first_cached_s": run(scratch / "cached", steps=1, eval_data=None)[0][0]["step_seconds"]}
 
 
@@ -127,18 +146,21 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--peers", type=Path, default=Path(".venv-peers"), help="where TRL is, or will be, installed")
     parser.add_argument("--alone", action="store_true", help="leave out TRL")
+    parser.add_argument("--once", action="store_true", help="leave out the second start, from the compilation cache")
     arguments = parser.parse_args()
 
-    settings = WORKLOADS[arguments.workload] | {"model": MODEL}
+    settings = dict(WORKLOADS[arguments.workload])
     settings |= {name: getattr(arguments, name) for name in ("data", "eval_data", "seed")}
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         if settings["command"] == "ppo":
-            settings["data"] = full_prompts(arguments.data, settings["max_prompt_tokens"], scratch / "prompts.jsonl")
-        ours = run_ours(settings, scratch)
+            settings["data"] = full_prompts(
+                settings["model"], arguments.data, settings["max_prompt_tokens"], scratch / "prompts.jsonl"
+            )
+        ours = run_ours(settings, scratch, arguments.once)
         show("rlhfjax", ours)
         peers = ["classic"] if settings["command"] == "ppo" else list(PEERS)  # later releases have no PPO
-        for peer in [] if arguments.alone else peers:
+        for peer in [] if arguments.alone or "lora_rank" in settings else peers:
             theirs = run_peer(peer_python(arguments.peers, peer), settings, scratch / peer)
             ratios = {f"{kind}_ratio": theirs[f"{kind}_s"] / ours[f"{kind}_s"] for kind in ("median", "mean")}
             show(PEERS[peer][0], theirs | ratios)

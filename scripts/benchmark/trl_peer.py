@@ -37,7 +37,9 @@ def ppo(s: SimpleNamespace, tokenizer: Any) -> Iterator[Line]:
         seed=s.seed,
     )
     transformers.set_seed(s.seed)
-    policy, reference = (trl.AutoModelForCausalLMWithValueHead.from_pretrained(s.model) for _ in range(2))
+    is_t5 = transformers.AutoConfig.from_pretrained(s.model).is_encoder_decoder
+    kind = trl.AutoModelForSeq2SeqLMWithValueHead if is_t5 else trl.AutoModelForCausalLMWithValueHead
+    policy, reference = (kind.from_pretrained(s.model) for _ in range(2))
     trainer = trl.PPOTrainer(config, policy, reference, tokenizer)
     updates = []
     trainer.optimizer.optimizer.register_step_post_hook(lambda *_: updates.append(1))
@@ -48,6 +50,8 @@ def ppo(s: SimpleNamespace, tokenizer: Any) -> Iterator[Line]:
         "max_new_tokens": s.max_new_tokens,
         "pad_token_id": tokenizer.eos_token_id,
     }
+    if getattr(s, "ignore_eos", False):
+        sampling["min_new_tokens"] = s.max_new_tokens  # TRL cuts a response at its EOS, so it must not draw one
 
     for _ in range(s.steps):
         queries = [torch.tensor(prompt) for prompt in random.sample(prompts, s.batch_size)]
@@ -65,7 +69,7 @@ def ppo(s: SimpleNamespace, tokenizer: Any) -> Iterator[Line]:
             "step_seconds": time.perf_counter() - began,
             "reward": scores.mean().item(),
             "kl": float(stats["objective/kl"]),
-            "response_length": sum(map(len, responses)) / s.batch_size,
+            "response_length": sum(map(len, responses)) / s.batch_size - is_t5,
             "updates": len(updates),
             "skipped": sum("Skipping batch" in str(warning.message) for warning in caught),
         }

@@ -31,7 +31,7 @@ FAMILIES = {
     "mistral": ("mistral", DECODER | {"sliding_window": 5, "head_dim": 6}),
     "qwen2": ("qwen2", DECODER),
     "qwen3": ("qwen3", DECODER | {"head_dim": 12, "tie_word_embeddings": True}),
-    "t5": ("t5", T5 | {"num_decoder_layers": 3}),
+    "t5": ("t5", T5 | {"num_decoder_layers": 1}),
     "gated t5": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
 }
 

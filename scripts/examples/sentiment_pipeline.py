@@ -1,25 +1,19 @@
 """SFT, a reward model and PPO on sentences labelled 1 (positive) or 0, judged by a classifier that took no part.
 
-    python scripts/sentiment_pipeline.py --data sst2_train.jsonl --eval-data sst2_dev.jsonl
+    python scripts/examples/sentiment_pipeline.py --data sst2_train.jsonl --eval-data sst2_dev.jsonl
 
 Rows have `text` and `label`. Running it again resumes.
 """
 
-import argparse
-import json
 from pathlib import Path
 from typing import Any
 
+from common import SENTIMENT, flags, openers, read_rows
 from datasets import Dataset
 
 from rlhfjax import training
 
-JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-OPENER_WORDS, NEW_TOKENS, JUDGED = 4, 16, 256
-
-
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text("utf-8").split("\n") if line]
+NEW_TOKENS, JUDGED = 16, 256
 
 
 def pairs(rows: list[dict[str, Any]]) -> Dataset:
@@ -30,16 +24,9 @@ def pairs(rows: list[dict[str, Any]]) -> Dataset:
     )
 
 
-def openers(rows: list[dict[str, Any]]) -> list[str]:
-    return [" ".join(row["text"].split()[:OPENER_WORDS]) for row in rows]
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, required=True)
+    parser = flags(__doc__, "distilbert/distilgpt2", "sentiment")
     parser.add_argument("--eval-data", type=Path, required=True)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--out", type=Path, default=Path("runs/sentiment"))
     arguments = parser.parse_args()
     rows, held_out = read_rows(arguments.data), read_rows(arguments.eval_data)
     sft, reward, ppo = (arguments.out / name for name in ("sft", "reward", "ppo"))
@@ -79,7 +66,7 @@ def main() -> None:
     print(
         f"Reward model: {reward_lines[-1]['eval_accuracy']:.1%} of held-out pairs. PPO: KL {ppo_lines[-1]['kl']:.1f}."
     )
-    judge, prompts = training.ClassifierReward(JUDGE, "POSITIVE"), openers(held_out)[:JUDGED]
+    judge, prompts = training.ClassifierReward(SENTIMENT, "POSITIVE"), openers(held_out)[:JUDGED]
     for name, model in (("SFT", sft), ("PPO", ppo)):
         responses = training.generate_text(training.GenerateSettings(model=model, max_new_tokens=NEW_TOKENS), prompts)
         texts = [prompt + response for prompt, response in zip(prompts, responses, strict=True)]
