@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +13,7 @@ import optax
 from rlhfjax.algorithms.state import Metrics, TrainState
 from rlhfjax.errors import require, require_positive
 from rlhfjax.models.policy import Params
+from rlhfjax.models.sharding import ROW_AXES, axis_size, by_shard, constrain_weights
 
 State = TypeVar("State", bound=TrainState)
 Rows = Any
@@ -54,22 +56,28 @@ def check_split(devices: int, **sizes: int | None) -> None:
 
 
 def _microbatches(rows: Rows, config: UpdateConfig, axis_name: str | None) -> Rows:
-    """`rows` with a leading axis of microbatches."""
-    devices = device_count(axis_name)
+    """`rows` with a leading axis of microbatches. On a mesh each takes its rows from every shard alike."""
+    devices, shards = device_count(axis_name), axis_size(*ROW_AXES)
     total = row_count(rows) * devices
-    check_split(devices, batch=total, microbatch=config.microbatch_size)
+    check_split(devices * shards, batch=total, microbatch=config.microbatch_size)
     count = total // (config.microbatch_size or total)
-    return jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), rows)
+    return jax.tree.map(lambda x: _exchanged(x, shards, count).reshape(count, -1, *x.shape[1:]), rows)
 
 
 def _joined(microbatches: Rows) -> Rows:
-    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), microbatches)
+    count, shards = row_count(microbatches), axis_size(*ROW_AXES)
+    return jax.tree.map(lambda x: _exchanged(x.reshape(-1, *x.shape[2:]), count, shards), microbatches)
+
+
+def _exchanged(x: jax.Array, outer: int, inner: int) -> jax.Array:
+    """Rows that were in `outer` groups of `inner` groups, the other way round."""
+    return x.reshape(outer, inner, -1, *x.shape[1:]).swapaxes(0, 1).reshape(x.shape)
 
 
 def map_microbatches(function: Callable[[Rows], Rows], rows: Rows, config: UpdateConfig, axis_name: str | None) -> Rows:
     """`function(rows)`, a microbatch at a time."""
-    microbatches = _microbatches(rows, config, axis_name)
-    return function(rows) if row_count(microbatches) == 1 else _joined(jax.lax.map(function, microbatches))
+    microbatches, sharded = _microbatches(rows, config, axis_name), partial(by_shard, function)
+    return sharded(rows) if row_count(microbatches) == 1 else _joined(jax.lax.map(sharded, microbatches))
 
 
 def summed_gradient(
@@ -86,7 +94,7 @@ def summed_gradient(
     """
 
     def summed_loss(params: Params, rows: Rows) -> tuple[jax.Array, Rows]:
-        outputs = forward(params, rows)
+        outputs = by_shard(partial(forward, constrain_weights(params)), rows)
         loss, weight, _ = objective(outputs, rows, None)
         return loss * weight, outputs
 
@@ -116,7 +124,9 @@ def apply_gradient(
     """Updates the weights. An update that is unwanted, empty or not finite changes nothing, and is counted."""
     # Dot products and a late division, so that no squared or scaled copy of the gradient is ever stored.
     scale = 1 / jnp.maximum(objective.weight, 1)
-    norm = scale * jnp.sqrt(sum(jnp.vdot(g, g, precision="highest") for g in jax.tree.leaves(summed_grads)))
+    norm = scale * jnp.sqrt(
+        sum(jnp.tensordot(g, g, g.ndim, precision="highest") for g in jax.tree.leaves(summed_grads))
+    )
     if config.max_grad_norm is not None:
         scale *= jnp.minimum(1, config.max_grad_norm / norm)
 

@@ -3,8 +3,11 @@
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
+
+import jax
 
 from rlhfjax.errors import UserError
 
@@ -16,6 +19,7 @@ COMMANDS = {
     "kto": "train a policy on completions labelled good or bad",
     "dpo": "train a policy on preference pairs",
     "generate": "sample from a model or a run",
+    "plan": "see whether a run fits a TPU pod, without the pod",
     "report": "write a run's report.html again",
 }
 USAGE = "usage: rlhfjax COMMAND [--help]\n\n" + "\n".join(f"  {name:10}{text}" for name, text in COMMANDS.items())
@@ -36,17 +40,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # transformers reads this on import, and would otherwise warn that torch is missing.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from rlhfjax.cli.commands import run_command
-    from rlhfjax.training.console import say
+    from rlhfjax.training.console import complain
 
     try:
-        run_command(name, flags)
+        return run_command(name, flags)
     except UserError as error:
-        say(f"rlhfjax: {error}")
+        complain(f"rlhfjax: {error}")
         return 2
     except KeyboardInterrupt:
-        say("rlhfjax: stopped. The same command resumes a run from its last checkpoint.")
+        complain("rlhfjax: stopped. The same command resumes a run from its last checkpoint.")
         return 130
     except BrokenPipeError:  # as under `| head`; the flush at exit would fail once more
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return 0
+    except Exception:
+        if jax.distributed.is_initialized():  # an orderly exit would wait for hosts that may be gone
+            traceback.print_exc()
+            complain("rlhfjax: this host has left the run. If another failed first, its output has the cause.")
+            os._exit(1)
+        raise

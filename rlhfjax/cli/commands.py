@@ -9,7 +9,9 @@ import tyro
 from rlhfjax import training
 from rlhfjax.cli.demo import DemoSettings, run_demo
 from rlhfjax.cli.flags import parse
+from rlhfjax.cli.plan import run_plan
 from rlhfjax.errors import require, require_positive
+from rlhfjax.hub.source import Source
 from rlhfjax.training.console import printable
 
 
@@ -36,7 +38,8 @@ def _generate(flags: GenerateFlags) -> None:
     require_positive(flags, "samples")
     prompts = [prompt for prompt in flags.prompt for _ in range(flags.samples)]
     pairs = zip(prompts, training.generate_text(flags, prompts), strict=True)
-    print(printable("\n\n".join(response.strip() if flags.chat else prompt + response for prompt, response in pairs)))
+    answers = flags.chat or Source(flags.model).config.is_encoder_decoder
+    print(printable("\n\n".join(response.strip() if answers else prompt + response for prompt, response in pairs)))
 
 
 _COMMANDS: dict[str, tuple[type, Callable[[Any], object]]] = {
@@ -51,6 +54,9 @@ _COMMANDS: dict[str, tuple[type, Callable[[Any], object]]] = {
 }
 
 
-def run_command(name: str, flags: list[str]) -> None:
+def run_command(name: str, flags: list[str]) -> int:
+    if name == "plan":
+        return run_plan(flags)
     kind, action = _COMMANDS[name]
     action(parse(kind, name, flags))
+    return 0

@@ -12,7 +12,15 @@ from rlhfjax.data.cells import Content
 from rlhfjax.data.rendering import Rendered, Renderer
 from rlhfjax.data.shapes import Example, Need, Shape
 from rlhfjax.data.table import TRAINED_MARKS, Row, excerpt
-from rlhfjax.data.tokens import classifier_tokens, feeds_encoder, keep_end, leading_tokens, special_counts, start_token
+from rlhfjax.data.tokens import (
+    classifier_tokens,
+    feeds_encoder,
+    keep_end,
+    leading_tokens,
+    special_counts,
+    start_token,
+    unknown_token,
+)
 from rlhfjax.errors import require
 
 SCHEMA = pa.schema(
@@ -55,7 +63,9 @@ class Cutter:
         """Cuts by the longer completion, so that both sides of a pair keep the same prompt."""
         cut = [self(sequence, max(s.completion_length for s in whole)) for sequence in whole]
         changes = list(zip(whole, cut, strict=True))
-        counts["with the prompt's start cut"] += any(a.prompt_length > b.prompt_length for a, b in changes)
+        counts[f"with the prompt's {'end' if self.lead >= self.max_length else 'start'} cut"] += any(
+            a.prompt_length > b.prompt_length for a, b in changes
+        )
         counts["with the completion's end cut"] += any(a.completion_length > b.completion_length for a, b in changes)
         return cut
 
@@ -69,7 +79,9 @@ class CompletionEncoder:
         self.need: Need = "pairs" if unpair else need
         self._tokenizer, self._renderer, self._unpair = tokenizer, renderer, unpair
         self._lead, self._apart = leading_tokens(tokenizer), feeds_encoder(tokenizer)
-        self.cutter = Cutter(max_length, len(self._lead))
+        self._unknown = unknown_token(tokenizer)
+        # An encoder's task is named at the start of its prompt, so there a cut spares all that it can, and the EOS.
+        self.cutter = Cutter(max_length, max_length if self._apart else len(self._lead))
 
     def encode(self, examples: list[Example], shape: Shape, counts: Counter[str]) -> list[Row]:
         examples = [kept for example in examples for kept in self._select(example, counts)]
@@ -84,6 +96,7 @@ class CompletionEncoder:
             counts["with no prompt, so that z0 is not from mismatched pairs"] += (
                 example.label is not None and not example.prompt
             )
+            counts["with text that the tokenizer does not know"] += any(self._unknown in s.tokens for s in whole)
             rows.append(_row(example, self.cutter.together(whole, counts), counts, joined=not self._apart))
         return rows
 

@@ -10,7 +10,7 @@ from rlhfjax.data.columns import plain_name
 from rlhfjax.data.rendering import Renderer
 from rlhfjax.data.shapes import Example, Need, Shape
 from rlhfjax.data.table import Row, excerpt
-from rlhfjax.data.tokens import prompt_tokens
+from rlhfjax.data.tokens import feeds_encoder, prompt_tokens
 
 KeepPrompt = Literal["auto", "start", "end"]
 
@@ -29,7 +29,8 @@ class PromptEncoder:
         """The spelling first seen of each other column, by its plain name."""
 
     def encode(self, examples: list[Example], shape: Shape, counts: Counter[str]) -> list[Row]:
-        keep_start = shape.opens_text and not self._chat if self._keep == "auto" else self._keep == "start"
+        opens = shape.opens_text or (feeds_encoder(self._tokenizer) and isinstance(examples[0].prompt, str))
+        keep_start = opens and not self._chat if self._keep == "auto" else self._keep == "start"
         texts = [self._renderer.prompt(example.where, example.prompt, self._chat) for example in examples]
         prompts = prompt_tokens(self._tokenizer, texts, self._limit, keep_start)
         counts[f"cut to their {'first' if keep_start else 'last'} {self._limit} tokens"] += sum(c for _, c in prompts)

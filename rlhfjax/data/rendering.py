@@ -1,13 +1,17 @@
 """From examples to the text that the model sees, with the trained parts marked."""
 
 import os
+import re
 from dataclasses import dataclass
+from datetime import date
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from rlhfjax.data.cells import Content, Messages
+from rlhfjax.data.tokens import markers
 from rlhfjax.errors import UserError, first_line
 
 # For a model that has no template of its own, as GPT-2.
@@ -18,6 +22,14 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{{ '\n\nAssistant:' if add_generation_prompt else '' }}"
 )
+# Some templates print the date. With the real one, a run would have other tokens tomorrow and could not resume.
+TEMPLATE_DAY = date(2024, 7, 26)
+
+
+@cache
+def _undated(template: str) -> str:
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda found: repr(TEMPLATE_DAY.strftime(found[2])), template)
 
 
 @dataclass(frozen=True)
@@ -60,7 +72,7 @@ class Renderer:
         def span(turn: int) -> tuple[int, int]:
             start = offset(turn, True)
             # A template may render a turn differently while it is the last, so look for the reply itself too.
-            ending = messages[turn]["content"].strip()[-40:]
+            ending = messages[turn]["content"].rpartition("</think>")[2].strip()[-40:]  # templates rewrite reasoning
             if ending not in text[start:]:
                 raise UserError(f"{where}: the chat template leaves out the assistant's reply. Check --chat-template.")
             if turn == replies[-1]:
@@ -74,13 +86,18 @@ class Renderer:
         return Rendered(text, list(map(span, replies)))
 
     def for_scoring(self, where: str, prompt: Content, completion: Content) -> str:
-        """Prompt and response as PPO hands them to a reward: without the marks that close the last turn."""
+        """Prompt and response as PPO hands them to a reward: without special tokens, or what closes the last turn."""
         rendered = self.joined(where, prompt, completion)
         if isinstance(completion, str):
             return rendered.text
         reply = next(message for message in reversed(completion) if message["role"] == "assistant")["content"].strip()
         start = rendered.text.find(reply, rendered.trained[-1][0])
-        return rendered.text if start < 0 else rendered.text[: start + len(reply)]
+        text = rendered.text if start < 0 else rendered.text[: start + len(reply)]
+        return self._markers.sub("", text)
+
+    @cached_property
+    def _markers(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, markers(self._tokenizer).values())))
 
     def _apply(self, where: str, messages: Messages, open_reply: bool) -> str:
         if not messages:
@@ -88,7 +105,11 @@ class Renderer:
         self._tokenizer.chat_template = self._tokenizer.chat_template or PLAIN_TEMPLATE
         try:
             return self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=open_reply, eos_token=self._tokenizer.eos_token or ""
+                messages,
+                tokenize=False,
+                add_generation_prompt=open_reply,
+                eos_token=self._tokenizer.eos_token or "",
+                chat_template=_undated(self._tokenizer.get_chat_template()),
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise UserError(f"{where}: the chat template failed on this conversation: {first_line(error)}") from error

@@ -25,6 +25,16 @@ def feeds_encoder(tokenizer: Any) -> bool:
     return tokenizer.bos_token_id is None and tokenizer.encode("a")[-1] == tokenizer.eos_token_id
 
 
+def markers(tokenizer: Any) -> dict[int, str]:
+    """The special tokens, which a reward never sees. That for unknown text stands for something, and stays."""
+    special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    return {number: text for number, text in special.items() if number != unknown_token(tokenizer)}
+
+
+def unknown_token(tokenizer: Any) -> int | None:
+    return None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
+
+
 def prompt_tokens(tokenizer: Any, texts: Sequence[str], limit: int, keep_start: bool) -> list[tuple[list[int], bool]]:
     """Each prompt's ids, never empty, and whether they were cut to `limit`."""
     lead, closing = leading_tokens(tokenizer), [tokenizer.eos_token_id] * feeds_encoder(tokenizer)

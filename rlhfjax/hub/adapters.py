@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from rlhfjax.errors import UserError, require
 from rlhfjax.hub.architectures import Architecture
-from rlhfjax.hub.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, Tensor, reading
+from rlhfjax.hub.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_STORAGE, Checkpoint, Tensor, reading
 from rlhfjax.models.lora import HEAD_MODULES, Path, adapter_of, block_matrices
 from rlhfjax.models.policy import Params
 
@@ -44,11 +44,12 @@ class Adapter:
         with reading(checkpoint.folder / ADAPTER_CONFIG):
             self.rank = int(options["r"])
             self._scale = options["lora_alpha"] / (self.rank**0.5 if options.get("use_rslora") else self.rank)
+        self.quantize = checkpoint.json(BASE_STORAGE).get("quantize")
+        """How its base was stored in training, if rlhfjax trained it."""
         self._base = options.get("base_model_name_or_path")
 
     def base(self) -> Checkpoint:
-        if self.checkpoint.holds_weights:
-            return self.checkpoint
+        """The one that it names. Any weights in its own folder may have it merged in already."""
         try:
             require(self._base, "it names none.")
             base = Checkpoint(str(self._base))
@@ -128,5 +129,8 @@ def write_adapter(folder: pathlib.Path, architecture: Architecture, params: Para
         "fan_in_fan_out": not architecture.blocks_transposed,
     }
     (folder / ADAPTER_CONFIG).write_text(json.dumps(options, indent=2) + "\n")
+    codes = {x.dtype.name for path, x in flatten_dict(params).items() if path[-1] == "codes"}
+    quantize = "nf4" if "uint8" in codes else "int8" if codes else None
+    (folder / BASE_STORAGE).write_text(json.dumps({"quantize": quantize}) + "\n")
     contiguous = {PREFIX + name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     save_file(contiguous, folder / ADAPTER_WEIGHTS, {"format": "pt"})

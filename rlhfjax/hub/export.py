@@ -2,33 +2,65 @@
 
 import copy
 import json
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
+from jax.experimental.multihost_utils import process_allgather
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from rlhfjax.hub.adapters import write_adapter
-from rlhfjax.hub.architectures import ARCHITECTURES
-from rlhfjax.hub.files import WEIGHTS
+from rlhfjax.hub.architectures import ARCHITECTURES, Architecture
+from rlhfjax.hub.files import WEIGHTS, WEIGHTS_INDEX
 from rlhfjax.hub.load import Pretrained
 from rlhfjax.models import Policy
-from rlhfjax.models.lora import block_matrices, in_blocks, merged_kernel
+from rlhfjax.models.lora import adapter_of, block_matrices, in_blocks, merged_kernel, overlay
 from rlhfjax.models.policy import Params
 
 VALUE_HEAD = "value_head.safetensors"
+VECTORS = ("bias", "scale")
+SHARD_BYTES = 2**31
 
 
 def export_model(folder: str | Path, model: Pretrained[Any], params: Params, value_head: Params = None) -> None:
     """Writes a folder that transformers and `load_policy` or `load_classifier` both open, in float32.
 
     An adapter is merged in; a quantised base is written as it was dequantised in training.
+    Across hosts, all must call it, and the first writes.
     """
-    folder, architecture = _start(folder, model), ARCHITECTURES[model.config.model_type]
+    folder, architecture = Path(folder), ARCHITECTURES[model.config.model_type]
+    tensors = _plain_tensors(architecture, params)
+    if jax.process_index():
+        deque(tensors, maxlen=0)  # gathering a sharded weight needs every host
+        return
+    model.tokenizer.save_pretrained(folder)
+    _write_configs(folder, architecture, model)
+    _write_shards(folder, tensors)
+    if value_head is not None:
+        linear = {"weight": np.array(value_head["kernel"])[None], "bias": np.array(value_head["bias"])[None]}
+        save_file(linear, folder / VALUE_HEAD, {"format": "pt"})
+
+
+def export_adapter(folder: str | Path, model: Pretrained[Any], params: Params) -> None:
+    """Writes the adapter among `params`, and a classifier's head, as a folder that PEFT and `load_policy` open."""
+    task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    task = task if isinstance(model.network, Policy) else "SEQ_CLS"
+    params = overlay(params, jax.tree.map(_whole, adapter_of(params)))
+    if jax.process_index() == 0:
+        model.tokenizer.save_pretrained(folder)
+        write_adapter(Path(folder), ARCHITECTURES[model.config.model_type], params, model.base, task)
+
+
+def _write_configs(folder: Path, architecture: Architecture, model: Pretrained[Any]) -> None:
     config = copy.deepcopy(model.config)
     config.dtype = "float32"
+    config.architectures = [architecture.classifier_class]
     if isinstance(model.network, Policy):
         config.architectures = [architecture.policy_class]
         eos = list(model.network.eos_tokens)
@@ -40,37 +72,46 @@ def export_model(folder: str | Path, model: Pretrained[Any], params: Params, val
         if config.is_encoder_decoder:
             special["decoder_start_token_id"] = architecture.config(config).start_token
         (folder / "generation_config.json").write_text(json.dumps(special, indent=2))
-    else:
-        config.architectures = [architecture.classifier_class]
     config.save_pretrained(folder)
 
-    tensors = {}
-    for path, weight in _plain_weights(params):
-        layers = weight if architecture.is_stacked(path) else [weight]
-        for name, layer in zip(architecture.tensor_names(path, weight.shape), layers, strict=True):
-            tensors[name] = np.ascontiguousarray(layer.T if architecture.is_transposed(path) else layer)
-    save_file(tensors, folder / WEIGHTS, {"format": "pt"})
-    if value_head is not None:
-        linear = {"weight": np.array(value_head["kernel"])[None], "bias": np.array(value_head["bias"])[None]}
-        save_file(linear, folder / VALUE_HEAD, {"format": "pt"})
+
+def _whole(x: Any) -> np.ndarray:
+    return np.asarray(x if getattr(x, "is_fully_addressable", True) else process_allgather(x, tiled=True))
 
 
-def export_adapter(folder: str | Path, model: Pretrained[Any], params: Params) -> None:
-    """Writes the adapter among `params`, and a classifier's head, as a folder that PEFT and `load_policy` open."""
-    task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
-    task = task if isinstance(model.network, Policy) else "SEQ_CLS"
-    write_adapter(_start(folder, model), ARCHITECTURES[model.config.model_type], params, model.base, task)
+def _plain_tensors(architecture: Architecture, params: Params) -> Iterator[tuple[str, np.ndarray]]:
+    """A layer at a time: a large model's stacked weights fit on no one device."""
+    weights = {path: x for path, x in flatten_dict(params).items() if not in_blocks(path) or path[-1] in VECTORS}
+    weights |= {(*path, "kernel"): module for path, module in block_matrices(params).items()}
+    for path, stored in weights.items():
+        for layer, name in enumerate(architecture.tensor_names(path, jax.tree.leaves(stored)[0].shape)):
+            weight = jax.tree.map(itemgetter(layer), stored) if architecture.is_stacked(path) else stored
+            weight = _whole(merged_kernel(weight) if isinstance(weight, Mapping) else weight)
+            yield name, np.ascontiguousarray(weight.T if architecture.is_transposed(path) else weight)
 
 
-def _start(folder: str | Path, model: Pretrained[Any]) -> Path:
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    model.tokenizer.save_pretrained(folder)
-    return Path(folder)
+def _write_shards(folder: Path, tensors: Iterator[tuple[str, np.ndarray]]) -> None:
+    """One file, or several if the model is large, with no more than one of them in memory."""
+    homes: dict[str, str] = {}
+    shard: dict[str, np.ndarray] = {}
 
+    def flush(file: str) -> None:
+        try:
+            save_file(shard, folder / file, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        homes.update(dict.fromkeys(shard, file))
+        shard.clear()
 
-def _plain_weights(params: Params) -> Iterator[tuple[tuple[str, ...], np.ndarray]]:
-    for path, module in block_matrices(params).items():
-        yield (*path, "kernel"), np.asarray(merged_kernel(module))
-    for path, weight in flatten_dict(params).items():
-        if not in_blocks(path) or path[-1] in ("bias", "scale"):
-            yield path, np.asarray(weight)
+    def next_name() -> str:
+        return f"model-{len(set(homes.values())) + 1:05}.safetensors"
+
+    for name, tensor in tensors:
+        if sum(x.nbytes for x in shard.values()) >= SHARD_BYTES:
+            flush(next_name())
+        shard[name] = tensor
+    if not homes:
+        return flush(WEIGHTS)
+    flush(next_name())
+    (folder / WEIGHTS_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": homes}, indent=2))
+    (folder / WEIGHTS).unlink(missing_ok=True)  # an older export's, which would be read in their place

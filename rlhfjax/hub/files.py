@@ -15,9 +15,11 @@ from rlhfjax.errors import UserError, first_line, require
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+BASE_STORAGE = "base_storage.json"
 SMALL_FILES = [
     "config.json",
     ADAPTER_CONFIG,
+    BASE_STORAGE,
     "generation_config.json",
     WEIGHTS_INDEX,
     "tokenizer.json",
@@ -62,10 +64,6 @@ class Checkpoint:
     def address(self) -> str:
         """What finds these files from any directory."""
         return str(self.folder.resolve()) if self._local else self.name
-
-    @property
-    def holds_weights(self) -> bool:
-        return self.has(WEIGHTS, WEIGHTS_INDEX)
 
     def has(self, *any_of: str) -> bool:
         return any((self.folder / file).is_file() for file in any_of)

@@ -1,25 +1,46 @@
 """From a checkpoint's tensors to our tree of weights, one tensor in memory at a time."""
 
-from typing import Any, Literal
+from collections import defaultdict
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from rlhfjax.errors import UserError, require
 from rlhfjax.hub.architectures import Architecture
 from rlhfjax.hub.files import Tensor
 from rlhfjax.models.lora import Path, in_blocks
-from rlhfjax.models.quantization import quantize
+from rlhfjax.models.quantization import Quantization, quantize, quantized_shapes
+from rlhfjax.models.sharding import weight_sharding
 
 Storage = Literal["float32", "checkpoint", "int8", "nf4"]
+TIED_ALIASES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
 NARROW_TYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16}
 
 
+def stored_shapes(
+    path: Path, shape: tuple[int, ...], storage: Storage, narrow: Any, mesh: Mesh | None
+) -> dict[Path, Any]:
+    """The shape, type and place of each array that holds a weight. `narrow` is the checkpoint's own type."""
+    storage = storage if in_blocks(path) and path[-1] == "kernel" else "float32"
+    arrays = {path[-1]: (shape, narrow if storage == "checkpoint" else np.float32)}
+    if storage == "nf4" or storage == "int8":
+        arrays = quantized_shapes(shape, storage)
+    # Codes are cut where their scales are, so that no block is split.
+    sharding = None if mesh is None else weight_sharding(path, min(shape for shape, _ in arrays.values()), mesh)
+    return {(*path[:-1], leaf): jax.ShapeDtypeStruct(*array, sharding=sharding) for leaf, array in arrays.items()}
+
+
 class WeightReader:
-    def __init__(self, name: str, architecture: Architecture, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, name: str, architecture: Architecture, tensors: dict[str, Tensor], tied: bool) -> None:
         self._name, self._architecture = name, architecture
         self._tensors = {architecture.plain(name): tensor for name, tensor in tensors.items()}
+        # Of tied weights a checkpoint keeps one, under any of their names.
+        aliases = [self._tensors[name] for name in TIED_ALIASES if name in self._tensors]
+        if aliases and tied:
+            self._tensors.setdefault(architecture.plain(f"{architecture.modules['tokens']}.weight"), aliases[0])
         self._unread = set(self._tensors)
 
     def find(self, path: Path) -> Tensor | None:
@@ -31,22 +52,34 @@ class WeightReader:
         tokens, output = (self.find((module, "embedding")) for module in ("tokens", "output"))
         return tokens is not None and output is not None and not np.array_equal(tokens.read(), output.read())
 
-    def read(self, path: Path, shape: tuple[int, ...], storage: Storage) -> dict[Path, jax.Array]:
-        """The weight at `path`, or the arrays that stand for it."""
+    def read(self, path: Path, shape: tuple[int, ...], storage: Storage, mesh: Mesh | None) -> dict[Path, jax.Array]:
+        """The weight at `path`, or the arrays that stand for it. On a mesh, a host reads only its devices' parts."""
         stacked, transposed = self._architecture.is_stacked(path), self._architecture.is_transposed(path)
-        one = shape[stacked:][:: -1 if transposed else 1]
-        tensors = [self._checked(name, one) for name in self._architecture.tensor_names(path, shape)]
-        storage = storage if in_blocks(path) and path[-1] == "kernel" else "float32"
+        order = -1 if transposed else 1
+        names = self._architecture.tensor_names(path, shape)
+        tensors = [self._checked(name, shape[stacked:][::order]) for name in names]
+        wanted = stored_shapes(path, shape, storage, NARROW_TYPES.get(tensors[0].dtype, np.float32), mesh)
 
-        def stored(tensor: Tensor) -> dict[str, Any]:
-            weight = tensor.read().T if transposed else tensor.read()
-            if storage == "nf4" or storage == "int8":
-                return quantize(weight, storage)
-            dtype = NARROW_TYPES.get(tensor.dtype, np.float32) if storage == "checkpoint" else np.float32
-            return {path[-1]: np.asarray(weight, dtype)}
+        def layer(tensor: Tensor, index: tuple[slice, ...]) -> dict[str, Any]:
+            weight = tensor.read(index[stacked:][::order])
+            weight = weight.T if transposed else weight
+            if path in wanted:
+                return {path[-1]: np.asarray(weight, wanted[path].dtype)}
+            return quantize(weight, cast(Quantization, storage))
 
-        joined = jax.tree.map(lambda *x: jnp.asarray(np.stack(x) if stacked else x[0]), *map(stored, tensors))
-        return {(*path[:-1], leaf): array for leaf, array in joined.items()}
+        def part(index: tuple[slice, ...]) -> dict[str, np.ndarray]:
+            return jax.tree.map(lambda *x: np.stack(x) if stacked else x[0], *(layer(x, index) for x in tensors))
+
+        if mesh is None:
+            return {(*path[:-1], leaf): jnp.asarray(array) for leaf, array in part(()).items()}
+        holders = defaultdict(list)
+        for device, index in next(iter(wanted.values())).sharding.addressable_devices_indices_map(shape).items():
+            holders[tuple(part.indices(size) for part, size in zip(index, shape, strict=True))].append(device)
+        shards = defaultdict(list)
+        for bounds, devices in holders.items():
+            for leaf, array in part(tuple(slice(start, stop) for start, stop, _ in bounds)).items():
+                shards[*path[:-1], leaf] += [jax.device_put(array, device) for device in devices]
+        return {p: jax.make_array_from_single_device_arrays(x.shape, x.sharding, shards[p]) for p, x in wanted.items()}
 
     def check_all_read(self) -> None:
         """A block's tensor that our network has no place for would change the model unseen."""

@@ -4,5 +4,17 @@ from rlhfjax.models.generation import Prompts, Responses, Sampling, generate
 from rlhfjax.models.lora import init_lora
 from rlhfjax.models.policy import Budget, Classifier, Policy
 from rlhfjax.models.sequences import Sequences
+from rlhfjax.models.sharding import weight_shardings
 
-__all__ = ["Budget", "Classifier", "Policy", "Prompts", "Responses", "Sampling", "Sequences", "generate", "init_lora"]
+__all__ = [
+    "Budget",
+    "Classifier",
+    "Policy",
+    "Prompts",
+    "Responses",
+    "Sampling",
+    "Sequences",
+    "generate",
+    "init_lora",
+    "weight_shardings",
+]

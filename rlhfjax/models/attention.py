@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from rlhfjax.models.fused_attention import fused_kernel
 from rlhfjax.models.layout import Layout
+from rlhfjax.models.sharding import constrain
 
 KeysValues = tuple[jax.Array, jax.Array]
 
@@ -44,8 +46,10 @@ class KVCache(NamedTuple):
 
     @classmethod
     def with_room(cls, layers: Any, mask: jax.Array, room: int) -> "KVCache":
-        roomy = jax.tree.map(lambda x: jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, room), (0, 0)]), layers)
-        return cls(roomy, jnp.pad(mask, ((0, 0), (0, room))), jnp.asarray(mask.shape[1]))
+        def roomy(x: jax.Array) -> jax.Array:
+            return constrain(jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, room), (0, 0)]), "heads", None, None)
+
+        return cls(jax.tree.map(roomy, layers), jnp.pad(mask, ((0, 0), (0, room))), jnp.asarray(mask.shape[1]))
 
     def sight(self) -> Sight:
         """That of the next token, which sees itself."""
@@ -64,7 +68,7 @@ def remember(past: Any, new: Any, sight: Sight) -> Any:
 
 def split_heads(x: jax.Array, layout: Layout, heads: int) -> jax.Array:
     """`[tokens, ...]` to `[rows, heads, width, head size]`."""
-    return layout.unflatten(x.reshape(len(x), heads, -1)).swapaxes(1, 2)
+    return constrain(layout.unflatten(x.reshape(len(x), heads, -1)).swapaxes(1, 2), "heads", None, None)
 
 
 def attend(
@@ -77,6 +81,9 @@ def attend(
 ) -> jax.Array:
     """Returns `[rows, width, heads * head size]`. Adjacent query heads may share one head of keys and values."""
     rows, heads, width, size = queries.shape
+    is_plain_self_attention = bias is None and scale is None and sight.slot is None
+    if is_plain_self_attention and (kernel := fused_kernel(queries, keys.shape[1], sight.causal, sight.window)):
+        return kernel(queries, keys, values, sight.mask).swapaxes(1, 2).reshape(rows, width, -1)
     grouped = queries.reshape(rows, keys.shape[1], -1, size)
     scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, keys, preferred_element_type=jnp.float32)
     scores = scores.reshape(rows, heads, width, -1) * (scale or size**-0.5)

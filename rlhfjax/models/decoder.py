@@ -13,6 +13,7 @@ from rlhfjax.models.attention import KVCache, Sight
 from rlhfjax.models.layers import INITIAL_WEIGHTS, TransformerConfig
 from rlhfjax.models.layout import Layout, last_cells, positions
 from rlhfjax.models.policy import Budget, Classifier, Params, Policy
+from rlhfjax.models.sharding import constrain, for_decoding
 
 
 def sight_and_positions(layout: Layout, cache: KVCache | None) -> tuple[Sight, jax.Array]:
@@ -33,7 +34,8 @@ def init_head(key: jax.Array, config: TransformerConfig, labels: int | None) -> 
 
 def output_logits(config: TransformerConfig, params: Params, hidden: jax.Array) -> jax.Array:
     # Float32 whatever the compute type: near -100, where GPT-2's logits lie, bfloat16 has steps of 0.5.
-    return jnp.einsum("kd,vd->kv", hidden, params["tokens" if config.tied else "output"]["embedding"])
+    projection = params["tokens" if config.tied else "output"]["embedding"]
+    return constrain(jnp.einsum("kd,vd->kv", constrain(hidden), projection), "vocab")
 
 
 def init_decoder(network: Any, key: jax.Array, labels: int | None) -> Params:
@@ -64,6 +66,7 @@ def decoder_policy(network: Any, eos_tokens: tuple[int, ...]) -> Policy:
         logits=lambda params, hidden: output_logits(config, params, hidden),
         prefill=prefill,
         decode=decode,
+        for_decoding=lambda params: for_decoding(params, config.dtype),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         max_positions=config.max_positions,

@@ -14,6 +14,7 @@ from rlhfjax.core import allowed_tokens, sample_tokens
 from rlhfjax.errors import flag, require, require_between, require_not_negative, require_positive
 from rlhfjax.models.policy import Params, Policy
 from rlhfjax.models.scoring import hidden_before
+from rlhfjax.models.sharding import any_shard, by_shard
 
 _SEARCH = "a search picks its tokens by comparing continuations, and draws them from no distribution"
 _EDIT = "it reshapes the distribution in a way that the rollout does not record"
@@ -131,6 +132,11 @@ def _left_padded(prompts: Prompts) -> Prompts:
 @partial(jax.jit, static_argnames=("policy", "sampling"))
 def generate(policy: Policy, params: Params, keys: jax.Array, prompts: Prompts, sampling: Sampling) -> Responses:
     """Samples one response a prompt, and stops as soon as every row has ended. `keys` holds one key a row."""
+    params = policy.for_decoding(params)
+    return by_shard(lambda rows: _generate(policy, params, rows[0], rows[1], sampling), (keys, prompts))
+
+
+def _generate(policy: Policy, params: Params, keys: jax.Array, prompts: Prompts, sampling: Sampling) -> Responses:
     prompts = _left_padded(prompts)
     rows, width = prompts.tokens.shape
     check_fits(policy, sampling, width)
@@ -182,7 +188,7 @@ def generate(policy: Policy, params: Params, keys: jax.Array, prompts: Prompts, 
     first = jnp.asarray(0)
     with jax.named_scope("decode"):
         start = (draw(empty, first, hidden), first, cache)
-        return jax.lax.while_loop(lambda carry: running(carry[0]).any(), next_token, start)[0]
+        return jax.lax.while_loop(lambda carry: any_shard(running(carry[0]).any()), next_token, start)[0]
 
 
 def response_hidden(

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from rlhfjax.models.layout import Layout
 from rlhfjax.models.quantization import dequantize
+from rlhfjax.models.sharding import MODULE_AXES, constrain
 
 _tanh_gelu = partial(jax.nn.gelu, approximate=True)
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -55,11 +56,13 @@ class Linear(nn.Module):
             self.param("kernel", INITIAL_WEIGHTS, (x.shape[-1], self.features), jnp.float32)
             if self.biased:
                 self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
-        weights, x = self.variables["params"], x.astype(self.dtype)
+        inputs, outputs = MODULE_AXES.get(str(self.name), (None, None))
+        weights, x = self.variables["params"], constrain(x.astype(self.dtype), inputs)
         as_stored = "kernel" in weights and weights["kernel"].dtype == x.dtype
         y = x @ weights["kernel"] if as_stored else _converted_product(x, weights)
         if "lora_down" in weights:
             y += x @ weights["lora_down"].astype(self.dtype) @ weights["lora_up"].astype(self.dtype)
+        y = constrain(y, outputs)
         return y + weights["bias"].astype(self.dtype) if self.biased else y
 
 

@@ -46,6 +46,8 @@ class Policy:
     """(params, left-padded tokens `[B, P]`, mask, room for more tokens) -> the next token's hidden `[B, D]`, cache."""
     decode: Callable[[Params, Cache, jax.Array], tuple[jax.Array, Cache]]
     """(params, cache, tokens `[B]`) -> their hidden `[B, D]`, cache."""
+    for_decoding: Callable[[Params], Params] = lambda params: params
+    """The same weights, in the type and layout that `prefill`, `decode` and `logits` use during one generation."""
     vocab_size: int
     hidden_size: int
     max_positions: int

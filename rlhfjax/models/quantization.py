@@ -42,6 +42,13 @@ def quantize(kernel: np.ndarray, kind: Quantization) -> dict[str, np.ndarray]:
     return {"codes": codes[::2] | codes[1::2] << 4, "scales": largest}
 
 
+def quantized_shapes(shape: tuple[int, ...], kind: Quantization) -> dict[str, tuple[tuple[int, ...], Any]]:
+    """The shapes and types of what `quantize` returns."""
+    *layers, inputs, outputs = shape
+    codes = ((*layers, inputs // 2, outputs), np.uint8) if kind == "nf4" else (shape, np.int8)
+    return {"codes": codes, "scales": ((*layers, inputs // math.gcd(inputs, BLOCK), outputs), np.float32)}
+
+
 def dequantize(module: Mapping[str, Any]) -> jax.Array:
     """The kernel `[..., in, out]` of a module, however it is stored."""
     if "kernel" in module:

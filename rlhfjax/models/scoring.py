@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from rlhfjax.models.policy import Budget, Params, Policy
+from rlhfjax.models.sharding import axis_size, platform
 
 # 64 MiB of float32 logits at a time. One chunk is kept for the backward pass; several are each computed again.
 LOGITS_PER_CHUNK = 2**24
+ON_ACCELERATORS = 4  # times as many: their matrix units need more rows to be kept busy
 
 
 def hidden_before(
@@ -33,7 +35,8 @@ def hidden_before(
 def map_chunks(function: Callable[[Any], Any], per_token: Any, vocab_size: int) -> Any:
     """`function(per_token)` for a pytree of `[K, ...]` arrays, on few enough tokens at once to bound their logits."""
     count = len(jax.tree.leaves(per_token)[0])
-    chunks = -(-count * vocab_size // LOGITS_PER_CHUNK)
+    room = LOGITS_PER_CHUNK * axis_size("tensor") * (1 if platform() == "cpu" else ON_ACCELERATORS)
+    chunks = -(-count * vocab_size // room)
     if chunks <= 1:
         return function(per_token)
     size = -(-count // chunks)

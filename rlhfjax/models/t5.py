@@ -14,6 +14,7 @@ from rlhfjax.models.decoder import init_head, output_logits
 from rlhfjax.models.layers import ACTIVATIONS, Linear, TransformerConfig, embedding, rms_norm, scanned
 from rlhfjax.models.layout import Layout
 from rlhfjax.models.policy import Budget, Params, Policy
+from rlhfjax.models.sharding import for_decoding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,6 +151,7 @@ def t5_policy(config: T5Config, eos_tokens: tuple[int, ...] = ()) -> Policy:
         logits=lambda params, hidden: output_logits(config, params, hidden * config.output_scale),
         prefill=prefill,
         decode=decode,
+        for_decoding=lambda params: for_decoding(params, config.dtype),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         max_positions=config.max_positions,

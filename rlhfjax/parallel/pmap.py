@@ -5,42 +5,36 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 
 from rlhfjax.errors import require
+from rlhfjax.parallel.rows import as_arrays, check_one_length, check_shared, flat_mesh
 
 Algorithm = TypeVar("Algorithm", bound=Any)
 
 
 def pmap_algorithm(algorithm: Algorithm, devices: Sequence[Any] | None = None) -> Algorithm:
-    """The same bundle of functions, pmapped over `devices` (all, by default), taking and returning global batches.
+    """The same bundle of functions, pmapped over `devices` (all, by default), taking and returning this host's rows.
 
     `algorithm` must have been made with an `axis_name`.
     """
     axis_name = algorithm.axis_name
     require(axis_name is not None, "To pmap an algorithm, make it with an axis_name.")
-    require(jax.process_count() == 1, "Training spans the devices of one process. Start it without jax.distributed.")
-    devices = list(devices or jax.devices())
-    replicated = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), (axis_name,)), jax.P())
+    mesh = flat_mesh(devices, axis_name)
+    local, replicated = len(mesh.local_devices), jax.NamedSharding(mesh, jax.P())
 
     def split(x: Any) -> Any:
-        require(
-            len(x) % len(devices) == 0,
-            f"{len(x)} rows cannot be shared among {len(devices)} devices. Use a multiple of {len(devices)}.",
-        )
-        return x.reshape(len(devices), len(x) // len(devices), *x.shape[1:])
+        check_shared(len(x), local)
+        return x.reshape(local, len(x) // local, *x.shape[1:])
 
     def mapped(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         def on_device(state: Any, frozen: Any, rows: tuple[Any, ...]) -> Any:
             return function(state, frozen, *rows)
 
-        pmapped = jax.pmap(on_device, axis_name, in_axes=(None, None, 0), devices=devices, **options)
+        pmapped = jax.pmap(on_device, axis_name, in_axes=(None, None, 0), devices=list(mesh.devices), **options)
 
         def call(state: Any, frozen: Any, *rows: Any) -> Any:
-            arrays = tuple(np.asarray(x) if isinstance(x, list | tuple) else x for x in rows)
-            sizes = sorted({np.shape(x)[:1] for x in jax.tree.leaves(arrays)})
-            require(len(sizes) == 1, f"Every array of a batch, and its scores, must have one length, not {sizes}.")
-            return pmapped(state, frozen, jax.tree.map(split, arrays))
+            check_one_length(as_arrays(rows))
+            return pmapped(state, frozen, jax.tree.map(split, as_arrays(rows)))
 
         return call
 
@@ -51,6 +45,16 @@ def pmap_algorithm(algorithm: Algorithm, devices: Sequence[Any] | None = None) -
     def init(*args: Any, **kwargs: Any) -> Any:
         return jax.device_put(algorithm.init(*args, **kwargs), replicated)
 
-    special = {"init": init, "train_step": mapped(algorithm.train_step, out_axes=None, donate_argnums=0)}
+    def as_global(x: jax.Array) -> jax.Array:
+        return jax.make_array_from_single_device_arrays(x.shape, replicated, [s.data for s in x.addressable_shards])
+
+    step = mapped(algorithm.train_step, out_axes=None, donate_argnums=0)
+
+    def train_step(*args: Any) -> Any:
+        state, metrics = step(*args)
+        # Across hosts pmap returns host-local arrays, which orbax refuses and the next step could not donate.
+        return jax.tree.map(as_global, state) if mesh.is_multi_process else state, metrics
+
+    special = {"init": init, "train_step": train_step}
     functions = {name: special.get(name) or row_wise(f) for name, f in vars(algorithm).items() if callable(f)}
     return dataclasses.replace(algorithm, **functions)

@@ -6,34 +6,60 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from rlhfjax.data.tokens import classifier_tokens, keep_end, pad, special_counts
 from rlhfjax.errors import UserError
 from rlhfjax.hub import load_classifier
-from rlhfjax.hub.load import weights_digest
+from rlhfjax.models import Classifier
+from rlhfjax.models.policy import Params
+from rlhfjax.models.sharding import by_shard
+from rlhfjax.parallel.mesh import on_mesh
+from rlhfjax.parallel.rows import to_devices, to_host
+from rlhfjax.training.digests import arrays_digest
+from rlhfjax.training.hosts import from_all
 
 NARROWEST, WIDEST_USUAL = 32, 1024
+
+
+def widths(limit: int) -> list[int]:
+    return sorted({min(NARROWEST << i, limit) for i in range(limit.bit_length())})
+
+
+def rows_a_device(width: int) -> int:
+    """In one call of a sharded classifier."""
+    return max(2 * WIDEST_USUAL // width, 1)
+
+
+def sharded_scorer(classifier: Classifier, mesh: Mesh) -> Any:
+    def logits(params: Params, rows: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return by_shard(lambda own: classifier.logits(params, own[0], own[1], None), rows)
+
+    return on_mesh(logits, mesh)
 
 
 class ClassifierReward:
     """Scores prompt + response with the logit of `label`, in float32.
 
     `label` may be left out if the classifier has only one, or one called "positive". A text too long for the
-    classifier loses its start, and `truncated` counts those of the last call.
+    classifier loses its start, and `truncated` counts those of the last call. On a `mesh` the classifier is sharded,
+    and every host must call it at once, each with as many texts of its own.
     """
 
-    def __init__(self, name: str | Path, label: str | None = None) -> None:
-        self._model, self._params = load_classifier(name, storage="checkpoint")
+    def __init__(self, name: str | Path, label: str | None = None, *, mesh: Mesh | None = None) -> None:
+        self._model, self._params = load_classifier(name, storage="checkpoint", mesh=mesh)
+        self._mesh = mesh
+        self._sharded: Any = None if mesh is None else sharded_scorer(self._model.network, mesh)
         self.labels = self._model.network.labels
         self.label_index = _label_index(str(name), self.labels, label)
-        self.digest = weights_digest(self._params)
+        self.digest = arrays_digest(self._params)
         self.truncated = 0
         self._lead, _ = special_counts(self._model.tokenizer)
         limit = self._model.network.max_positions
         # Small calls waste little on a last, half-empty one; an accelerator needs large ones.
         self._budget = min(limit, WIDEST_USUAL) * (1 if jax.default_backend() == "cpu" else 16)
         self._programs: dict[int, Any] = {}
-        self._widths = sorted({min(NARROWEST << i, limit) for i in range(limit.bit_length())})
+        self._widths = widths(limit)
 
     def __call__(self, prompts: Sequence[str], responses: Sequence[str]) -> np.ndarray:
         texts = [prompt + response for prompt, response in zip(prompts, responses, strict=True)]
@@ -44,6 +70,17 @@ class ClassifierReward:
         whole, limit = classifier_tokens(self._model.tokenizer, texts), self._widths[-1]
         self.truncated = sum(len(row) > limit for row in whole)
         rows = [keep_end(row, limit, self._lead) for row in whole]
+        return self._packed_logits(rows) if self._mesh is None else self._sharded_logits(rows, self._mesh)
+
+    def _sharded_logits(self, rows: list[list[int]], mesh: Mesh) -> np.ndarray:
+        longest = from_all(np.array([max(map(len, rows))])).max()
+        width, devices = next(width for width in self._widths if width >= longest), len(mesh.local_devices)
+        size = devices * min(rows_a_device(width), -(-len(rows) // devices))
+        filled = rows + [[]] * (-len(rows) % size)
+        calls = [to_devices(pad(filled[start : start + size], width), mesh) for start in range(0, len(rows), size)]
+        return np.concatenate(to_host([self._sharded(self._params, call) for call in calls]))[: len(rows)]
+
+    def _packed_logits(self, rows: list[list[int]]) -> np.ndarray:
         for width in self._widths:  # at the first call, so that only a very long text can stall a run later
             if width <= WIDEST_USUAL:
                 self._program(width)

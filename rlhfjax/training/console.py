@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from rlhfjax.training.hosts import is_leader
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -17,6 +19,12 @@ def printable(text: str) -> str:
 
 
 def say(text: str) -> None:
+    """For a run's news, which only the first host tells."""
+    if is_leader():
+        complain(text)
+
+
+def complain(text: str) -> None:
     _console.print(printable(text))
 
 
@@ -31,8 +39,9 @@ def progress(title: str, done: int, total: int) -> Iterator[Callable[[str], None
         TimeRemainingColumn(),
         TextColumn("left"),
     )
+    shown = _console.is_terminal and is_leader()
     # rich estimates from the last 30 seconds, which can be less than one step.
-    with Progress(*columns, console=_console, disable=not _console.is_terminal, speed_estimate_period=3600) as bar:
+    with Progress(*columns, console=_console, disable=not shown, speed_estimate_period=3600) as bar:
         task = bar.add_task("compiling", total=total, completed=done)
 
         def advance(figures: str) -> None:

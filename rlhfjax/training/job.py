@@ -13,12 +13,12 @@ from rlhfjax.algorithms.state import Metrics
 from rlhfjax.data.sources import EVAL_SPLITS
 from rlhfjax.data.table import Encoder, prepare
 from rlhfjax.hub import Pretrained, export_adapter, export_model
-from rlhfjax.hub.load import weights_digest
 from rlhfjax.models import init_lora
 from rlhfjax.models.policy import Params
 from rlhfjax.training.console import say
+from rlhfjax.training.digests import arrays_digest
 from rlhfjax.training.optimizer import make_optimizer, make_schedule
-from rlhfjax.training.runtime import on_devices
+from rlhfjax.training.runtime import Devices
 from rlhfjax.training.settings import RunSettings
 
 Record = dict[str, Any]
@@ -27,6 +27,7 @@ Record = dict[str, Any]
 class Job(ABC):
     """Making one checks all that can be known before compiling, and writes nothing."""
 
+    devices: Devices
     headline: tuple[str, ...]
     """The metrics beside the progress bar."""
 
@@ -38,11 +39,13 @@ class Job(ABC):
         for table in self.tables.values():
             say(table.summary)
         self.steps = settings.total_steps(len(self.tables["train"]))
-        self.digests = {"model": weights_digest(params), "data": self.tables["train"].digest}
+        self.digests = {"model": arrays_digest(params), "data": self.tables["train"].digest}
 
     def build(self, make: Callable[..., Any], config: Any, updates_per_step: int = 1) -> None:
         self.schedule = make_schedule(self.settings, self.steps, updates_per_step)
-        self.algorithm = on_devices(make, self.model.network, self.optimizer(), config, debug=self.settings.debug)
+        self.algorithm = self.devices.algorithm(
+            make, self.model.network, self.optimizer(), config, debug=self.settings.debug
+        )
 
     def optimizer(self) -> optax.GradientTransformation:
         return make_optimizer(self.settings, self.schedule)
@@ -50,7 +53,7 @@ class Job(ABC):
     def fresh_state(self) -> TrainState:
         """Called once. The loaded weights then live on only where `frozen` needs them."""
         key, rank = jax.random.key(self.settings.seed), self.settings.lora_rank
-        weights = (init_lora(key, self._params, rank), self._params) if rank else (self._params,)
+        weights = (self.devices.place(init_lora(key, self._params, rank)), self._params) if rank else (self._params,)
         state, self.frozen = self.algorithm.init(key, *weights)
         del self._params
         return state

@@ -9,56 +9,72 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+import numpy as np
 
 from rlhfjax.algorithms.state import Metrics
-from rlhfjax.errors import require
+from rlhfjax.errors import UserError, require
+from rlhfjax.training import hosts
 from rlhfjax.training.checkpoints import Checkpoints
 from rlhfjax.training.console import progress, say
 from rlhfjax.training.job import Job, Record
 from rlhfjax.training.loading import Settings, with_adapter_rank
 from rlhfjax.training.report import write_report
-from rlhfjax.training.run_folder import METRICS, SAMPLES, RunFolder, read_log
+from rlhfjax.training.run_folder import METRICS, RunFolder, read_log
 from rlhfjax.training.runtime import enable_compilation_cache, releasing_compiler_memory
 
 
 def run(settings: Settings, make_job: Callable[[Settings], Job]) -> list[Record]:
-    """Trains to the last step, from the folder's checkpoint if it has one. Returns the lines of metrics.jsonl."""
+    """Trains to the last step, from the folder's checkpoint if it has one.
+
+    Returns the lines of metrics.jsonl on the first host, and none on any other.
+    """
+    hosts.join(settings)
+    settings = with_adapter_rank(settings)
     folder = RunFolder(settings)
     enable_compilation_cache()
-    job = make_job(with_adapter_rank(settings))
+    job = make_job(settings)
     with folder.claimed(job.digests), releasing_compiler_memory():
-        checkpoints = Checkpoints(folder.path / "checkpoints")
-        state = checkpoints.restore(job.fresh_state())
+        state = job.fresh_state()
+        checkpoints = Checkpoints(folder.checkpoints, settings, job.digests, state)
+        state = checkpoints.restore(state) if folder.has_checkpoints() else state
         for note in folder.resume(int(state.step), job.steps):
             say(note)
         job.start(state)
         with _deferred_interrupt() as interrupted:
-            state = _train(job, state, folder, checkpoints, interrupted)
+            state, line = _train(job, state, folder, checkpoints, interrupted)
             for name, write in job.exports(state).items():
-                folder.export(name, write)
-        if settings.eval_data is not None:
+                folder.publish(name, write)
+        if settings.eval_data is not None and not any(name.startswith("eval_") for name in line):
             _evaluate(job, state, folder)
-        say(f"The model is in {folder.path / 'model'}, and its curves in {write_report(folder.path)}.")
-        return read_log(folder.path / METRICS)
+            folder.flush()
+        if settings.keep_best:
+            say(f"--keep-best: {settings.keep_best} was best after {checkpoints.best_step} steps.")
+            folder.publish("best", job.exports(checkpoints.restore(state, checkpoints.best_step))["model"])
+        folder.publish("report.html", lambda path: hosts.is_leader() and write_report(folder.path, path))
+        say(f"The model is in {folder.name}/model, and its curves in {folder.name}/report.html.")
+        return read_log(folder.path / METRICS) if hosts.is_leader() else []
 
 
-def _train(job: Job, state: Any, folder: RunFolder, checkpoints: Checkpoints, interrupted: threading.Event) -> Any:
-    settings, start = job.settings, int(state.step)
-    logged, non_finite = start, 0
+def _train(
+    job: Job, state: Any, folder: RunFolder, checkpoints: Checkpoints, interrupted: threading.Event
+) -> tuple[Any, Record]:
+    s, start, non_finite = job.settings, int(state.step), 0
+    line: Record = {}
+
+    def save() -> None:
+        folder.flush()
+        checkpoints.save(state, line)
+
     try:
-        with progress(settings.command, start, job.steps) as advance:
+        with progress(s.command, start, job.steps) as advance:
             for step in range(start, job.steps):
-                if settings.eval_every and step and step % settings.eval_every == 0:
-                    _evaluate(job, state, folder)
-                if interrupted.is_set():
+                if hosts.from_all(np.array([interrupted.is_set()])).any():
                     raise KeyboardInterrupt
                 began, rate = time.perf_counter(), job.schedule(int(state.updates))
                 state, metrics, samples = job.step(state, step)
-                line = {"step": step, **_on_host(metrics), "learning_rate": float(rate)}
-                line["step_seconds"] = time.perf_counter() - began
-                folder.append(METRICS, [line])
-                folder.append(SAMPLES, [{"step": step, **sample} for sample in samples])
-                logged += 1
+                figures = {"step": step, **_on_host(metrics), "learning_rate": float(rate)}
+                folder.log(figures | {"step_seconds": time.perf_counter() - began}, samples)
+                line = figures
                 if step == start and (verdict := job.self_check(line)):
                     say(verdict)
                 advance(_figures(line, job.headline))
@@ -67,19 +83,30 @@ def _train(job: Job, state: Any, folder: RunFolder, checkpoints: Checkpoints, in
                     non_finite <= 1,
                     f"The run diverged: steps {step - 1} and {step} had no finite loss. Lower --learning-rate.",
                 )
-                if logged % settings.checkpoint_every == 0 and not non_finite:
-                    checkpoints.save(state)
-    finally:
-        # After an error the state may be donated, ahead of the log, or diverged. Then the last checkpoint stands.
-        if logged > start and non_finite <= 1 and not state.step.is_deleted() and int(state.step) == logged:
-            checkpoints.save(state)
-    return state
+                is_due = ((step + 1) % s.checkpoint_every == 0 and not non_finite) or step + 1 == job.steps
+                if (s.eval_every and (step + 1) % s.eval_every == 0) or (is_due and s.best_is_held_out):
+                    line |= _evaluate(job, state, folder)
+                if s.keep_best and (is_due or not s.best_is_held_out):
+                    require(s.keep_best in line, f"--keep-best {s.keep_best} is none of: {', '.join(line)}.")
+                if is_due:
+                    save()
+    except BaseException as error:
+        # The state may be donated, ahead of the log, or diverged. Then the last checkpoint stands.
+        is_sound = line and non_finite <= 1 and not state.step.is_deleted() and int(state.step) == line["step"] + 1
+        if jax.process_count() == 1 or isinstance(error, UserError | KeyboardInterrupt):  # else a host may be gone
+            if is_sound and not isinstance(error, OSError):
+                save()
+            checkpoints.wait()
+        raise
+    checkpoints.wait()
+    return state, line
 
 
-def _evaluate(job: Job, state: Any, folder: RunFolder) -> None:
+def _evaluate(job: Job, state: Any, folder: RunFolder) -> Record:
     metrics = {f"eval_{name}": value for name, value in _on_host(job.evaluate(state)).items()}
     folder.add_to_last_metrics(metrics)
     say(_figures(metrics, tuple(metrics)))
+    return metrics
 
 
 def _on_host(metrics: Metrics) -> dict[str, float]:

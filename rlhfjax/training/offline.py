@@ -10,11 +10,12 @@ import numpy as np
 
 from rlhfjax.algorithms import Batch, TrainState, make_dpo, make_kto, make_reward, make_sft
 from rlhfjax.algorithms.state import Metrics
-from rlhfjax.algorithms.update import check_split
 from rlhfjax.errors import require
+from rlhfjax.parallel import to_host
 from rlhfjax.training import class_weights
 from rlhfjax.training.batches import Batches, make_encoder
 from rlhfjax.training.console import progress, say
+from rlhfjax.training.hosts import from_all
 from rlhfjax.training.job import Job, Record
 from rlhfjax.training.loading import load_model
 from rlhfjax.training.loop import run
@@ -26,6 +27,7 @@ from rlhfjax.training.offline_settings import (
     RewardSettings,
     SFTSettings,
 )
+from rlhfjax.training.runtime import Devices
 from rlhfjax.training.self_check import check_reference
 
 LONGEST_BY_DEFAULT = 1024
@@ -51,19 +53,24 @@ def train_kto(settings: KTOSettings) -> list[Record]:
     return run(settings, lambda s: _OfflineJob(s, make_kto, ("loss", "margin", "z0")))
 
 
+def longest_sequence(settings: OfflineSettings, positions: int) -> int:
+    max_length = min(positions, LONGEST_BY_DEFAULT) if settings.max_length is None else settings.max_length
+    require(max_length <= positions, f"--max-length {max_length} passes the model's {positions} positions.")
+    return max_length
+
+
 class _OfflineJob(Job):
     def __init__(self, settings: OfflineSettings, make: Callable[..., Any], headline: tuple[str, ...]) -> None:
         s, self.headline = settings, headline
-        check_split(jax.device_count(), batch=s.batch_size, microbatch=s.microbatch_size)
-        model, params = load_model(s)
-        positions = model.network.max_positions
-        max_length = min(positions, LONGEST_BY_DEFAULT) if s.max_length is None else s.max_length
-        require(max_length <= positions, f"--max-length {max_length} passes the model's {positions} positions.")
+        self.devices = Devices(s.mesh)
+        self.devices.check(s.batch_size, microbatch=s.microbatch_size)
+        model, params = load_model(s, self.devices.mesh)
+        max_length = longest_sequence(s, model.network.max_positions)
         is_kto = isinstance(s, KTOSettings)
         encoder = make_encoder(s.command, model.tokenizer, max_length, s.chat_template, getattr(s, "unpair", False))
         super().__init__(s, model, params, encoder)
 
-        groups = jax.device_count() * s.batch_size // (s.microbatch_size or s.batch_size)
+        groups = self.devices.row_shards * s.batch_size // (s.microbatch_size or s.batch_size)
         self._batches = {
             name: Batches(table, encoder, s.batch_size, groups, s.seed, is_kto) for name, table in self.tables.items()
         }
@@ -78,12 +85,17 @@ class _OfflineJob(Job):
         say(class_weights.advice(*counts, *weights))
         return dataclasses.replace(s, desirable_weight=weights[0], undesirable_weight=weights[1])
 
+    def _own(self, rows: Any) -> Any:
+        """Every host packs the whole batch, so that all choose the same shape, and then keeps its part."""
+        own = self.devices.own_rows(self.settings.batch_size)
+        return jax.tree.map(lambda x: np.asarray(x)[own], rows)
+
     def start(self, state: TrainState) -> None:
         if not (isinstance(self.settings, ReferenceSettings) and self.settings.precompute_reference):
             return
 
         def score(split: str, index: int, batch: Batch) -> None:
-            self._ahead[split, index] = np.array(self.algorithm.reference_logprobs(state, self.frozen, batch))
+            self._ahead[split, index] = to_host(self.algorithm.reference_logprobs(state, self.frozen, self._own(batch)))
 
         # By batch and not by row, since a row meets another mismatched completion in each epoch.
         with progress("reference", int(state.step), self.steps) as advance:
@@ -95,8 +107,9 @@ class _OfflineJob(Job):
         self.frozen = self.frozen.replace(reference=None)
 
     def step(self, state: TrainState, step: int) -> tuple[TrainState, Metrics, list[Record]]:
-        batch = self._batches["train"].at(step).replace(reference=self._ahead.get(("train", step)))
-        state, metrics = self.algorithm.train_step(state, self.frozen, batch)
+        batch = self._batches["train"].at(step)
+        own = self._own(batch).replace(reference=self._ahead.get(("train", step)))
+        state, metrics = self.algorithm.train_step(state, self.frozen, own)
         sequences = batch.sequences
         assert sequences.budget is not None
         packing = {"tokens": np.asarray(sequences.mask).sum(), "bucket": np.int32(sequences.budget.tokens)}
@@ -110,9 +123,9 @@ class _OfflineJob(Job):
     def evaluate(self, state: TrainState) -> Metrics:
         predictions, real = [], []
         for index, (batch, is_real) in enumerate(self._batches["eval"].single_pass()):
-            batch = batch.replace(reference=self._ahead.get(("eval", index)))
-            predictions.append(jax.device_get(self.algorithm.predict(state, self.frozen, batch)))
-            real.append(is_real)
+            batch = self._own(batch).replace(reference=self._ahead.get(("eval", index)))
+            predictions.append(from_all(to_host(self.algorithm.predict(state, self.frozen, batch))))
+            real.append(from_all(self._own(is_real)))
         kept = np.concatenate(real)
         metrics = self.algorithm.evaluate(jax.tree.map(lambda *x: jnp.asarray(np.concatenate(x)[kept]), *predictions))
         if "accuracy" in metrics:

@@ -3,24 +3,23 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
 from rlhfjax.algorithms import PPOConfig, PPOState, Rollout, make_ppo
 from rlhfjax.algorithms.state import Metrics
-from rlhfjax.algorithms.update import check_split
 from rlhfjax.data.order import batch_rows, single_pass
 from rlhfjax.data.prompts import KeepPrompt, PromptEncoder
 from rlhfjax.data.rendering import Renderer
 from rlhfjax.errors import require_between, require_positive
 from rlhfjax.models.generation import check_fits
 from rlhfjax.training.console import say
+from rlhfjax.training.hosts import from_all, together
 from rlhfjax.training.job import Job, Record
 from rlhfjax.training.loading import load_model
 from rlhfjax.training.loop import run
 from rlhfjax.training.rewards import Reward, RewardSource
+from rlhfjax.training.runtime import Devices
 from rlhfjax.training.self_check import check_rollout
 from rlhfjax.training.settings import RunSettings
 from rlhfjax.training.text import decode_rollout, padded_prompts
@@ -44,7 +43,7 @@ class PPOSettings(PPOConfig, RunSettings):
     max_prompt_tokens: int = 128
     """Longer prompts are cut."""
     keep_prompt: KeepPrompt = "auto"
-    """Which end of a long prompt stays. auto keeps the start of a column named text, and the end of any other."""
+    """Which end of a long prompt stays. auto keeps the start for T5 or a column named text, and otherwise the end."""
     chat: bool = False
     """Send each plain prompt as a user's message, through the chat template."""
     shortest_limit: int | None = None
@@ -65,6 +64,12 @@ def train_ppo(settings: PPOSettings) -> list[Record]:
     return run(settings, _PPOJob)
 
 
+def with_faster_value_head(optimizer: optax.GradientTransformation, s: PPOSettings) -> optax.GradientTransformation:
+    """The head starts at 0. At the policy's rate it lags the rising reward, and GAE then favours ending early."""
+    multiple = s.value_rate_multiple or float(np.clip(1e-3 / max(s.peak_rate, 1e-4), 1, 10))
+    return optax.chain(optimizer, optax.masked(optax.scale(multiple), {"model": False, "value_head": True}))
+
+
 def kl_alarm(metrics: Metrics) -> str | None:
     """A warning if the sampled KL lies further below 0 than sampling noise and rounding explain."""
     kl, stderr = float(metrics["kl"]), float(metrics["kl_stderr"])
@@ -81,23 +86,23 @@ class _PPOJob(Job):
     settings: PPOSettings
 
     def __init__(self, s: PPOSettings) -> None:
-        check_split(jax.device_count(), batch=s.batch_size, minibatch=s.minibatch_size, microbatch=s.microbatch_size)
-        model, params = load_model(s)
+        self.devices = Devices(s.mesh)
+        self.devices.check(s.batch_size, minibatch=s.minibatch_size, microbatch=s.microbatch_size)
+        model, params = load_model(s, self.devices.mesh)
         renderer = Renderer(model.tokenizer, s.chat_template)
         self._encoder = PromptEncoder(model.tokenizer, renderer, s.max_prompt_tokens, s.keep_prompt, s.chat)
         super().__init__(s, model, params, self._encoder)
         self._widths = {name: int(table.column("length").max()) for name, table in self.tables.items()}
         check_fits(model.network, s, max(self._widths.values()))
-        self._reward = Reward(s.reward, s.reward_label, self._encoder.other_columns.values())
+        mesh = self.devices.mesh if self.devices.is_sharded else None
+        self._reward = Reward(
+            s.reward, s.reward_label, self._encoder.other_columns.values(), mesh, " " * model.config.is_encoder_decoder
+        )
         self.digests |= self._reward.digests
         self.build(make_ppo, s, s.ppo_epochs * s.batch_size // (s.minibatch_size or s.batch_size))
 
     def optimizer(self) -> optax.GradientTransformation:
-        # The head starts at 0. At the policy's rate it lags the rising reward, and GAE then favours ending early.
-        s = self.settings
-        multiple = s.value_rate_multiple or float(np.clip(1e-3 / max(s.peak_rate, 1e-4), 1, 10))
-        faster_head = optax.masked(optax.scale(multiple), {"model": False, "value_head": True})
-        return optax.chain(super().optimizer(), faster_head)
+        return with_faster_value_head(super().optimizer(), self.settings)
 
     def step(self, state: PPOState, step: int) -> tuple[PPOState, Metrics, list[Record]]:
         rows = batch_rows(len(self.tables["train"]), self.settings.batch_size, self.settings.seed, step)
@@ -105,7 +110,8 @@ class _PPOJob(Job):
         state, metrics = self.algorithm.train_step(state, self.frozen, rollout, scores)
         if warning := kl_alarm(metrics):
             say(warning)
-        return state, {**metrics, "reward_truncated": np.int32(self._reward.truncated)}, samples[:SAMPLES_LOGGED]
+        truncated = from_all(np.array([self._reward.truncated])).sum()
+        return state, {**metrics, "reward_truncated": truncated}, samples[:SAMPLES_LOGGED]
 
     def self_check(self, line: Record) -> str:
         return check_rollout(line, self.settings, self.settings.dtype)
@@ -114,20 +120,24 @@ class _PPOJob(Job):
         scores = []
         for i, (rows, real) in enumerate(single_pass(len(self.tables["eval"]), self.settings.batch_size)):
             # The batch's number stands in for the step, so that every evaluation draws the same random numbers.
-            scores.append(self._play(state.replace(step=state.step * 0 + i), "eval", rows, i)[1][real])
-        return {"reward": jnp.asarray(np.concatenate(scores).mean())}
+            own = self._play(state.replace(step=state.step * 0 + i), "eval", rows, i)[1]
+            every, is_real = from_all((own, real[self.devices.own_rows(len(rows))]))
+            scores.append(every[is_real])
+        return {"reward": np.concatenate(scores).mean()}
 
     def _play(
         self, state: PPOState, split: str, rows: np.ndarray, step: int
     ) -> tuple[Rollout, np.ndarray, list[Record]]:
-        s, batch = self.settings, self.tables[split].take(rows)
+        s, own = self.settings, self.devices.own_rows(len(rows))
+        batch = self.tables[split].take(rows[own])
         prompts = padded_prompts(batch["tokens"], self._widths[split])
         if s.shortest_limit is not None:
             random = np.random.default_rng([s.seed, step, 1])
-            prompts = prompts.replace(limits=random.integers(s.shortest_limit, s.max_new_tokens + 1, len(rows)))
+            prompts = prompts.replace(limits=random.integers(s.shortest_limit, s.max_new_tokens + 1, len(rows))[own])
         rollout = self.algorithm.rollout(state, self.frozen, prompts)
         texts = decode_rollout(self.model.tokenizer, rollout)
-        scores = self._reward(*texts, self._encoder.unpack(batch["other_columns"]))
+        with together():
+            scores = self._reward(*texts, self._encoder.unpack(batch["other_columns"]))
         samples = [
             {"prompt": prompt, "response": response, "reward": float(score)}
             for prompt, response, score in zip(*texts, scores, strict=True)

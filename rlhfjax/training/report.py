@@ -27,7 +27,7 @@ def _curve(name: str, lines: list[dict[str, Any]]) -> dict[str, Any] | None:
     return {"name": name, "low": low, "high": high, "last": points[-1][1], "points": drawn}
 
 
-def write_report(run: str | Path) -> Path:
+def write_report(run: str | Path, path: Path | None = None) -> Path:
     """Writes report.html into a run folder, finished or not, and returns its path."""
     folder = Path(run).expanduser()
     config = read_config(folder)
@@ -46,6 +46,6 @@ def write_report(run: str | Path) -> Path:
         width=WIDTH,
         height=HEIGHT,
     )
-    path = folder / "report.html"
+    path = path or folder / "report.html"
     path.write_text(page, "utf-8", errors="replace")
     return path

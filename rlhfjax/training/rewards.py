@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from rlhfjax.data.columns import plain_name
 from rlhfjax.errors import UserError, first_line, require
@@ -20,16 +21,29 @@ RewardSource = str | Path | Callable[..., Any]
 RESPONSE_NAMES = {"response", "responses", "completion", "completions"}
 
 
+def is_function(source: RewardSource) -> bool:
+    return callable(source) or ".py:" in str(source) or str(source).endswith(".py")
+
+
 class Reward:
     """Calls `function(prompts, responses, **other_columns)`, and insists on one finite number a row."""
 
-    def __init__(self, source: RewardSource, label: str | None, columns: Iterable[str]) -> None:
+    def __init__(
+        self,
+        source: RewardSource,
+        label: str | None,
+        columns: Iterable[str],
+        mesh: Mesh | None = None,
+        separator: str = "",
+    ) -> None:
+        """A classifier gets `separator` between prompt and response."""
+        self._separator = "" if is_function(source) else separator
         self._name = getattr(source, "__name__", type(source).__name__) if callable(source) else str(source)
-        if callable(source) or ".py:" in self._name or self._name.endswith(".py"):
+        if callable(source) or is_function(source):
             require(label is None, "--reward-label is for classifiers, and this reward is a function.")
             self._function = source if callable(source) else _import_function(self._name)
         else:
-            self._function = ClassifierReward(source, label)
+            self._function = ClassifierReward(source, label, mesh=mesh)
         self._keywords = self._match_columns(list(columns))
 
     @property
@@ -75,7 +89,7 @@ class Reward:
     def __call__(self, prompts: list[str], responses: list[str], columns: dict[str, list[Any]]) -> np.ndarray:
         keywords = {word: columns.get(column, [None] * len(prompts)) for column, word in self._keywords.items()}
         try:
-            result = self._function(list(prompts), list(responses), **keywords)
+            result = self._function([prompt + self._separator for prompt in prompts], list(responses), **keywords)
         except (Exception, SystemExit) as error:
             raise UserError(f"The reward {self._name} raised {_cause(error)}. Mend it and run again.") from error
         try:

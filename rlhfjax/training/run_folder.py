@@ -3,15 +3,20 @@
 import dataclasses
 import json
 import math
+import os
 import shutil
+import tempfile
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from rlhfjax.errors import UserError, first_line, flag, require
+from rlhfjax.training.bucket import Bucket
+from rlhfjax.training.hosts import HostOptions, is_leader, texts_from_all, together
 from rlhfjax.training.settings import RunSettings
 
 FORMAT = 1
@@ -20,6 +25,7 @@ REWARD_CODE = "reward_code"
 # What may differ when a run resumes. The model and the data may move too: their digests are compared instead.
 FREE_SETTINGS = {"out", "steps", "epochs", "checkpoint_every", "eval_data", "eval_every", "debug", "remat"}
 FREE_SETTINGS |= {"microbatch_size", "precompute_reference", "model", "data", "encoding", "chat_template"}
+FREE_SETTINGS |= {"mesh", "keep_checkpoints", "keep_best", *(field.name for field in dataclasses.fields(HostOptions))}
 
 
 def _describe(value: Any) -> str:
@@ -62,10 +68,19 @@ def read_config(folder: Path) -> dict[str, Any] | None:
 
 
 class RunFolder:
-    """Making one checks that `--out` is free or holds this same run, and writes nothing."""
+    """Making one checks that `--out` is free or holds this same run, and writes nothing.
+
+    Every host makes the same calls, and the first alone reads and writes.
+    """
 
     def __init__(self, settings: RunSettings) -> None:
-        self.path = Path(settings.out).expanduser()
+        self.path, self._bucket = Path(settings.out).expanduser(), None
+        self.name, self.checkpoints = str(self.path), str(self.path.absolute() / "checkpoints")
+        if "://" in str(settings.out):
+            self._copy = tempfile.TemporaryDirectory(prefix="rlhfjax-")
+            self.path, self.name = Path(self._copy.name), str(settings.out).rstrip("/")
+            self._bucket = Bucket(self.name, self.path)
+            self.checkpoints = f"{self.name.removeprefix('file://')}/checkpoints"
         self._config: dict[str, Any] = {
             "rlhfjax_format": FORMAT,
             "command": settings.command,
@@ -73,19 +88,38 @@ class RunFolder:
             "digests": {},
         }
         self._defaults = json.loads(json.dumps({f.name: f.default for f in dataclasses.fields(settings)}, default=str))
-        self._check()
+        self._by_leader(self._check)
+
+    def _by_leader(self, action: Callable[[], object]) -> None:
+        with together():
+            try:
+                if is_leader():
+                    action()
+            except OSError as error:
+                raise self._unwritable(error) from error
+
+    def _unwritable(self, error: OSError) -> UserError:
+        return UserError(
+            f"Cannot write to --out {self.name}: {first_line(error)}. Once it can be written, the same command "
+            "resumes from the last whole checkpoint."
+        )
+
+    def _names(self, folder: str = "") -> set[str]:
+        return self._bucket.names(folder) if self._bucket else {path.name for path in (self.path / folder).glob("*")}
 
     def _check(self) -> None:
-        require(self.path.is_dir() or not self.path.exists(), f"--out {self.path} is a file. Choose a folder.")
+        if self._bucket:
+            self._bucket.download(CONFIG, METRICS, SAMPLES)
+        require(self.path.is_dir() or not self.path.exists(), f"--out {self.name} is a file. Choose a folder.")
         stored = read_config(self.path)
         if stored is None:
-            names = {path.name for path in self.path.glob("*")} - {LOCK, CONFIG + ".partial"}
-            require(not names, f"--out {self.path} holds files that are not a run's. Choose a new or empty folder.")
-        elif read_log(self.path / METRICS) or any(self.path.glob("checkpoints/*")) or (self.path / "model").exists():
+            names = self._names() - {LOCK, CONFIG + ".partial"}
+            require(not names, f"--out {self.name} holds files that are not a run's. Choose a new or empty folder.")
+        elif read_log(self.path / METRICS) or self._names("checkpoints") or self._names("model"):
             differences = "; ".join(self._differences(stored))
             require(
                 not differences,
-                f"--out {self.path} holds a different run ({differences}). Choose another folder, or match that run.",
+                f"--out {self.name} holds a different run ({differences}). Choose another folder, or match that run.",
             )
 
     def _differences(self, stored: dict[str, Any]) -> Iterator[str]:
@@ -103,28 +137,58 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, digests: dict[str, str]) -> Iterator[None]:
-        """Holds the folder against other processes, and names it in any failure to write."""
+        """Holds the folder against other runs, and names it in any failure to write."""
         self._config["digests"] = digests
-        try:
+        for name, digest in digests.items():
+            require(len(set(texts_from_all(digest))) == 1, f"The hosts were given different contents as {flag(name)}.")
+
+        def claim() -> None:
             self.path.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.path / LOCK, blocking=False):
-                self._check()
+            try:
+                held.enter_context(FileLock(self.path / LOCK, blocking=False))
+            except Timeout:
+                raise UserError(f"--out {self.name} is in use by a run that is still going.") from None
+            self._check()
+            if self._bucket:
+                self._bucket.take_over()
+
+        with ExitStack() as held:
+            self._by_leader(claim)
+            self._check_shared()
+            try:
                 yield
-        except Timeout:
-            raise UserError(f"--out {self.path} is in use by a run that is still going.") from None
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise UserError(f"Cannot write to --out {self.path}: {first_line(error)}") from error
+            except BrokenPipeError:
+                raise
+            except OSError as error:
+                raise self._unwritable(error) from error
+
+    def _check_shared(self) -> None:
+        """Each host writes its own shards of a checkpoint, so all must see one folder."""
+        tokens = texts_from_all(uuid.uuid4().hex)
+        if len(tokens) > 1 and not self._bucket:
+            marker = self.path / f"{LOCK}-{tokens[0]}"
+            self._by_leader(marker.touch)
+            seen = texts_from_all(str(marker.exists()))
+            self._by_leader(marker.unlink)
+            require("False" not in seen, f"Not every host sees --out {self.name}. Use shared storage, or gs://.")
+
+    def has_checkpoints(self) -> bool:
+        return texts_from_all(str(is_leader() and bool(self._names("checkpoints"))))[0] == "True"
 
     def resume(self, step: int, steps: int) -> list[str]:
         """Records the run, and drops what was logged after its checkpoint at `step`. Returns what to tell the user."""
+        notes: list[str] = []
+        self._by_leader(lambda: notes.extend(self._resume(step, steps)))
+        self.flush()
+        return notes
+
+    def _resume(self, step: int, steps: int) -> list[str]:
         require(
-            step or not (self.path / "model").exists(),
-            f"--out {self.path} holds a finished run with no checkpoint to go on from. Choose another folder; "
-            f"--model {self.path} starts from its result.",
+            step or not self._names("model"),
+            f"--out {self.name} holds a finished run with no checkpoint to go on from. Choose another folder; "
+            f"--model {self.name} starts from its result.",
         )
-        require(step <= steps, f"--out {self.path} has {step} steps already, more than the {steps} asked for.")
+        require(step <= steps, f"--out {self.name} has {step} steps already, more than the {steps} asked for.")
         notes = [f"Resuming at step {step}." if step < steps else f"This run has its {step} steps already."] * bool(
             step
         )
@@ -143,18 +207,43 @@ class RunFolder:
             _replace(self.path / name, "".join(map(_json_line, kept)))
         return notes
 
-    def append(self, name: str, records: list[dict[str, Any]]) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as log:
-            log.writelines(map(_json_line, records))
+    def log(self, line: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+        def append() -> None:
+            for name, records in ((SAMPLES, [{"step": line["step"], **x} for x in samples]), (METRICS, [line])):
+                with (self.path / name).open("a", encoding="utf-8") as log:
+                    log.writelines(map(_json_line, records))
+
+        self._by_leader(append)
 
     def add_to_last_metrics(self, more: dict[str, float]) -> None:
-        records = read_log(self.path / METRICS)
-        _replace(self.path / METRICS, "".join(map(_json_line, records[:-1] + [r | more for r in records[-1:]])))
+        def rewrite() -> None:
+            records = read_log(self.path / METRICS)
+            _replace(self.path / METRICS, "".join(map(_json_line, records[:-1] + [r | more for r in records[-1:]])))
 
-    def export(self, name: str, write: Callable[[Path], None]) -> None:
-        """Replaces the folder `name` only once `write` has filled a new one."""
-        partial, model = self.path / f"{name}.partial", self.path / name
-        shutil.rmtree(partial, ignore_errors=True)
+        self._by_leader(rewrite)
+
+    def flush(self) -> None:
+        """Comes before each checkpoint, so that not even a lost machine leaves the logs behind it."""
+
+        def make_durable() -> None:
+            for name in (METRICS, SAMPLES):
+                with (self.path / name).open("a") as log:
+                    os.fsync(log.fileno())
+            if self._bucket:
+                self._bucket.upload(CONFIG, METRICS, SAMPLES)
+
+        self._by_leader(make_durable)
+
+    def publish(self, name: str, write: Callable[[Path], object]) -> None:
+        """Replaces the file or folder `name` only once `write`, which every host calls, has made a new one."""
+        partial = self.path / f"{name}.partial"
+
+        def replace() -> None:
+            shutil.rmtree(self.path / name, ignore_errors=True)
+            partial.replace(self.path / name)
+            if self._bucket:
+                self._bucket.upload(name)
+
+        self._by_leader(lambda: shutil.rmtree(partial, ignore_errors=True))
         write(partial)
-        shutil.rmtree(model, ignore_errors=True)
-        partial.rename(model)
+        self._by_leader(replace)

@@ -10,11 +10,15 @@ from typing import Any, TypeVar
 
 import chex
 import jax
+import numpy as np
 from jax.experimental import checkify
 from jax.experimental.compilation_cache import compilation_cache
 
-from rlhfjax.errors import UserError, first_line
-from rlhfjax.parallel import pmap_algorithm
+from rlhfjax.algorithms.update import check_split
+from rlhfjax.errors import UserError, first_line, require
+from rlhfjax.models import weight_shardings
+from rlhfjax.parallel import make_mesh, mesh_algorithm, own_rows, pmap_algorithm
+from rlhfjax.parallel.rows import flat_mesh
 
 Algorithm = TypeVar("Algorithm", bound=Any)
 
@@ -47,12 +51,35 @@ def releasing_compiler_memory() -> Iterator[None]:
         jax.monitoring.unregister_event_duration_listener(release)
 
 
-def on_devices(make: Callable[..., Algorithm], *arguments: Any, debug: bool = False) -> Algorithm:
-    """`make(*arguments)`, pmapped if there are several devices."""
-    algorithm = pmap_algorithm(make(*arguments, axis_name="devices")) if jax.device_count() > 1 else make(*arguments)
-    if debug:
-        algorithm = dataclasses.replace(algorithm, train_step=_checked(algorithm.train_step))
-    return algorithm
+class Devices:
+    """Where a run's steps go: on the one device, pmapped over all, or on a mesh."""
+
+    def __init__(self, mesh: str | None) -> None:
+        self.count, self.is_sharded = jax.device_count(), mesh is not None
+        self.mesh = make_mesh(mesh) if mesh is not None else flat_mesh() if self.count > 1 else None
+        self.row_shards = self.count // (self.mesh.shape.get("tensor", 1) if self.mesh else 1)
+
+    def check(self, batch: int, **smaller: int | None) -> None:
+        check_split(self.count, batch=batch)
+        check_split(self.row_shards, batch=batch, **smaller)
+
+    def own_rows(self, batch_size: int) -> np.ndarray:
+        return np.arange(batch_size) if self.mesh is None else own_rows(batch_size, self.mesh)
+
+    def place(self, weights: Any) -> Any:
+        return weights if self.mesh is None else jax.device_put(weights, weight_shardings(weights, self.mesh))
+
+    def algorithm(self, make: Callable[..., Algorithm], *arguments: Any, debug: bool = False) -> Algorithm:
+        if self.mesh is None:
+            algorithm = make(*arguments)
+        elif self.is_sharded:
+            algorithm = mesh_algorithm(make(*arguments), self.mesh)
+        else:
+            algorithm = pmap_algorithm(make(*arguments, axis_name=self.mesh.axis_names[0]))
+        if debug:
+            require(not self.is_sharded and jax.process_count() == 1, "--debug needs one process and no --mesh.")
+            algorithm = dataclasses.replace(algorithm, train_step=_checked(algorithm.train_step))
+        return algorithm
 
 
 def _checked(train_step: Callable[..., Any]) -> Callable[..., Any]:

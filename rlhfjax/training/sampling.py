@@ -12,10 +12,10 @@ import numpy as np
 from rlhfjax.data.rendering import Renderer
 from rlhfjax.data.tokens import prompt_tokens
 from rlhfjax.errors import require, require_between, require_positive
-from rlhfjax.hub import load_policy
 from rlhfjax.models import Sampling, generate
 from rlhfjax.models.generation import check_fits
 from rlhfjax.models.quantization import Quantization
+from rlhfjax.training.loading import load_for_text
 from rlhfjax.training.runtime import enable_compilation_cache
 from rlhfjax.training.text import decode_rollout, padded_prompts
 
@@ -47,7 +47,7 @@ def generate_text(settings: GenerateSettings, prompts: Sequence[str]) -> list[st
     """One response a prompt."""
     require(len(prompts) and not isinstance(prompts, str), "Prompts must be a list of one or more texts.")
     enable_compilation_cache()
-    model, params = load_policy(settings.model, dtype=settings.dtype, storage=settings.quantize or "checkpoint")
+    model, params = load_for_text(settings.model, dtype=settings.dtype, storage=settings.quantize or "checkpoint")
     policy, tokenizer = model.network, model.tokenizer
     prompts = [Renderer(tokenizer).prompt("--prompt", text, settings.chat) for text in prompts]
     rows = [tokens for tokens, _ in prompt_tokens(tokenizer, prompts, sys.maxsize, keep_start=True)]

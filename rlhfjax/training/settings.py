@@ -10,6 +10,7 @@ from rlhfjax.data.columns import DataOptions
 from rlhfjax.data.sources import Source
 from rlhfjax.errors import require, require_between, require_not_negative, require_positive
 from rlhfjax.models.quantization import Quantization
+from rlhfjax.training.hosts import HostOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,13 +22,13 @@ class _Places:
     data: Source
     """A JSONL, JSON, CSV, TSV, Parquet or text file, gzipped or not; or a hub name, with an optional :split."""
     out: str | Path
-    """The run folder. The same command resumes the run in it."""
+    """The run folder, or a gs:// address. The same command resumes the run in it."""
     eval_data: Source | None = None
     """Held-out data, evaluated after the last step."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(DataOptions, UpdateConfig, _Places):
+class RunSettings(HostOptions, DataOptions, UpdateConfig, _Places):
     command: ClassVar[str]
     usual_rate: ClassVar[float]
 
@@ -59,8 +60,14 @@ class RunSettings(DataOptions, UpdateConfig, _Places):
     """Of the matrix products. Weights and logits stay float32."""
     remat: bool = False
     """Save memory by computing each block again in the backward pass."""
+    mesh: str | None = None
+    """Shard the model, as in fsdp=4,tensor=2; data takes the devices that remain. With none, steps are pmapped."""
     checkpoint_every: int = 100
     """Steps between checkpoints. One is also saved at the end, on an error and on an interrupt."""
+    keep_checkpoints: int = 2
+    """How many of the latest checkpoints stay."""
+    keep_best: str | None = None
+    """A metric, such as eval_loss or reward: the checkpoint where it was best stays too, and is exported to best/."""
     eval_every: int | None = None
     """Also evaluate after every so many steps."""
     debug: bool = False
@@ -68,13 +75,20 @@ class RunSettings(DataOptions, UpdateConfig, _Places):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "steps", "epochs", "batch_size", "checkpoint_every", "eval_every")
+        require_positive(self, "steps", "epochs", "batch_size", "checkpoint_every", "keep_checkpoints", "eval_every")
         require_not_negative(self, "learning_rate", "weight_decay", "warmup_steps", "lora_rank")
         require_between(self, 0, 2**32 - 1, "seed")
         require(self.dtype in ("float32", "bfloat16"), f"--dtype must be float32 or bfloat16, not {self.dtype!r}.")
         require(self.quantize in (None, "nf4", "int8"), f"--quantize must be nf4 or int8, not {self.quantize!r}.")
         require(self.schedule in ("constant", "linear", "cosine"), "--schedule must be constant, linear or cosine.")
         require(self.eval_data is not None or not self.eval_every, "--eval-every needs --eval-data.")
+        require(
+            self.eval_data is not None or not self.best_is_held_out, f"--keep-best {self.keep_best} needs --eval-data."
+        )
+
+    @property
+    def best_is_held_out(self) -> bool:
+        return (self.keep_best or "").startswith("eval_")
 
     @property
     def peak_rate(self) -> float:

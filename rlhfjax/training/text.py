@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhfjax.data.tokens import pad, prompt_tokens
+from rlhfjax.data.tokens import feeds_encoder, markers, pad, prompt_tokens
 from rlhfjax.errors import require
 from rlhfjax.models import Prompts, Responses
+from rlhfjax.parallel import to_host
 
 
 def encode_prompts(tokenizer: Any, texts: Sequence[str], width: int, *, keep_start: bool = False) -> Prompts:
@@ -23,18 +23,20 @@ def padded_prompts(rows: Sequence[Sequence[int]], width: int) -> Prompts:
 
 
 def decode_rollout(tokenizer: Any, rollout: Responses) -> tuple[list[str], list[str]]:
-    """The prompts as the model saw them, and the responses without special tokens."""
-    tokens, mask, responses, lengths = jax.device_get(
+    """This host's prompts as the model saw them, and the responses without special tokens."""
+    tokens, mask, responses, lengths = to_host(
         (rollout.prompts.tokens, rollout.prompts.mask, rollout.tokens, rollout.lengths)
     )
 
+    special, continues = markers(tokenizer), not feeds_encoder(tokenizer)
+
     def decode(*parts: np.ndarray) -> str:
-        return tokenizer.decode(np.concatenate(parts).tolist(), skip_special_tokens=True)
+        return tokenizer.decode([token for token in np.concatenate(parts).tolist() if token not in special])
 
     prompts, answers = [], []
     for row, real, response, length in zip(tokens, mask, responses, lengths, strict=True):
         # SentencePiece drops a text's leading space, so a response is read in its place after the prompt.
         prompt, whole = decode(row[real]), decode(row[real], response[:length])
         prompts.append(prompt)
-        answers.append(whole[len(prompt) :] if whole.startswith(prompt) else decode(response[:length]))
+        answers.append(whole[len(prompt) :] if continues and whole.startswith(prompt) else decode(response[:length]))
     return prompts, answers

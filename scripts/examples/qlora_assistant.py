@@ -33,7 +33,6 @@ def main() -> None:
     classifier = training.ClassifierReward(arguments.reward)
     settings = training.PPOSettings(
         model=sft / "adapter",
-        quantize="nf4",
         data=Dataset.from_list([{"prompt": [SYSTEM, {"role": "user", "content": text}]} for text in texts]),
         reward=lambda prompts, responses: classifier([""] * len(responses), responses),
         out=ppo,

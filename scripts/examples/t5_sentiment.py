@@ -25,7 +25,6 @@ def main() -> None:
         minibatch_size=16,
         ppo_epochs=2,
         max_prompt_tokens=16,
-        keep_prompt="start",
         max_new_tokens=12,
         top_k=50,
         learning_rate=1e-4,

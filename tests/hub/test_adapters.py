@@ -22,7 +22,10 @@ def test_an_adapter_loads_again_and_merges_into_the_base_that_it_was_trained_on(
     params = trained_adapter(base)
     export_adapter(tmp_path / "adapter", model, params)
     export_model(tmp_path / "merged", model, params)
-    assert_array_equal(flat(load_policy(tmp_path / "adapter", storage=storage)[1]), flat(params))
+    assert_array_equal(flat(load_policy(tmp_path / "adapter")[1]), flat(params))
+    export_adapter(tmp_path / "both", model, params)
+    export_model(tmp_path / "both", model, params)
+    assert_array_equal(flat(load_policy(tmp_path / "both")[1]), flat(params))
     plain, adapted, merged = (
         full_logits(model.network, weights, [5, 6, 7])
         for weights in (base, params, load_policy(tmp_path / "merged")[1])
@@ -56,3 +59,11 @@ def test_an_adapted_embedding_is_not_ignored(adapter):
     save_file(load_file(adapter / ADAPTER_WEIGHTS) | extra, adapter / ADAPTER_WEIGHTS)
     with pytest.raises(UserError, match=r"holds embed_tokens\.lora_embedding_A"):
         load_policy(adapter)
+
+
+def test_an_adapters_own_template_and_stop_tokens_win(adapter):
+    (adapter / "tokenizer.json").unlink()
+    (adapter / "chat_template.jinja").write_text("mine")
+    (adapter / "generation_config.json").write_text('{"eos_token_id": [0, 7]}')
+    model, _ = load_policy(adapter)
+    assert (model.tokenizer.chat_template, model.network.eos_tokens) == ("mine", (0, 7))

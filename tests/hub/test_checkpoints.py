@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 from rlhfjax.errors import UserError
-from rlhfjax.hub import export_model, files, load_classifier, load_policy
+from rlhfjax.hub import export, export_model, files, load_classifier, load_policy
 from tests.tiny import edit_json, flat
 
 
@@ -102,6 +103,20 @@ def test_a_tensor_that_the_config_does_not_explain_is_refused(tiny_family, tmp_p
     save_file(load_file(weights) | {"model.layers.0.self_attn.sinks": np.zeros(4, np.float32)}, weights)
     with pytest.raises(UserError, match=r"holds layers\.0\.self_attn\.sinks"):
         load_policy(weights.parent)
+
+
+def test_a_tied_embedding_may_stand_under_another_of_its_names(tiny_family, tmp_path):
+    weights = shutil.copytree(tiny_family("t5"), tmp_path / "model") / files.WEIGHTS
+    save_file({name.replace("shared", "decoder.embed_tokens"): x for name, x in load_file(weights).items()}, weights)
+    assert_array_equal(flat(load_policy(weights.parent)[1]), flat(load_policy(tiny_family("t5"))[1]))
+
+
+def test_a_large_model_is_exported_in_shards(tiny_model, folder, monkeypatch):
+    monkeypatch.setattr(export, "SHARD_BYTES", 4000)
+    model, params = load_policy(tiny_model)
+    export_model(folder, model, doubled := jax.tree.map(lambda x: 2 * x, params))
+    assert len(list(folder.glob("model-*.safetensors"))) > 2
+    assert_array_equal(flat(load_policy(folder)[1]), flat(doubled))
 
 
 def test_a_name_that_the_hub_does_not_know(monkeypatch):

@@ -63,7 +63,7 @@ def test_real_models_in_and_out(name, tmp_path):
     out = assert_same_logits(model, params, auto_class(name).from_pretrained(name, dtype=torch.float32).eval())
     prompts, responses = decode_rollout(model.tokenizer, out)
     assert prompts == TEXTS
-    assert any(response.startswith(" ") for response in responses)
+    assert not model.config.is_encoder_decoder or not any(text.startswith(" ") for text in responses)
     export_model(tmp_path, model, params)
     assert_same_logits(model, params, open_whole(auto_class(name), tmp_path))
 

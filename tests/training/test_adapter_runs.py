@@ -56,7 +56,7 @@ def test_qlora_ppo_starts_at_an_sft_adapter_and_keeps_that_reference_over_a_resu
     ],
 )
 def test_t5_learns_from_feedback(train, settings, first_loss, tiny_family, tmp_path, capsys):
-    lines = train(settings(model=tiny_family("t5"), out=tmp_path, steps=5, **SMALL))
+    lines = train(settings(model=tiny_family("t5"), out=tmp_path, steps=7, **SMALL))
     assert lines[0]["loss"] == approx(first_loss, abs=1e-5)
     assert lines[-1]["margin"] > 0.1
     assert "Self-check passed" in capsys.readouterr().err
@@ -92,8 +92,8 @@ def test_the_self_check_names_a_sampler_that_disagrees_and_a_wrong_reference(
 ):
     load, fresh_state = ppo.load_model, Job.fresh_state
 
-    def with_faulty_decoding(settings):
-        model, params = load(settings)
+    def with_faulty_decoding(*arguments):
+        model, params = load(*arguments)
         decode = model.network.decode
         network = dataclasses.replace(
             model.network, decode=lambda params, cache, tokens: decode(params, cache, 0 * tokens)

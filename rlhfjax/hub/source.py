@@ -1,0 +1,114 @@
+"""What a model's name stands for: a checkpoint, its config and tokenizer, and any adapter over it."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh
+from transformers import AutoConfig, AutoTokenizer
+
+from rlhfjax.errors import require
+from rlhfjax.hub.adapters import Adapter
+from rlhfjax.hub.architectures import ARCHITECTURES
+from rlhfjax.hub.files import ADAPTER_CONFIG, Checkpoint, reading
+from rlhfjax.hub.weights import Storage, WeightReader, stored_shapes
+from rlhfjax.models import weight_shardings
+from rlhfjax.models.layers import INITIAL_WEIGHTS
+from rlhfjax.models.lora import HEAD_MODULES
+from rlhfjax.models.policy import Params
+
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
+
+
+class Source:
+    """A model's checkpoint, and the adapter over it if `name` is one. No weights are touched until they are needed."""
+
+    def __init__(self, name: str | Path) -> None:
+        self._named = Checkpoint(name)
+        self.adapter = Adapter(self._named) if self._named.has(ADAPTER_CONFIG) else None
+        self.base = self.adapter.base() if self.adapter else self._named
+        stored = self.base.json("config.json")
+        model_type = stored.get("model_type")
+        require(
+            model_type in ARCHITECTURES,
+            f"{self.base.name} has the architecture {model_type!r}. Supported: {', '.join(ARCHITECTURES)}.",
+        )
+        self.architecture = ARCHITECTURES[str(model_type)]
+        with reading(self.base.folder / "config.json"):
+            self.config = AutoConfig.from_pretrained(self.base.folder)
+        require(
+            not stored.get("quantization_config"),
+            f"{self.base.name} has a quantization_config, and quantised checkpoints are not supported. Name the "
+            "original model (for an adapter, in base_model_name_or_path), and pass --quantize.",
+        )
+        if stored.get("tie_word_embeddings") is False:  # T5's config class overwrites it
+            self.config.tie_word_embeddings = False
+
+    @cached_property
+    def weights(self) -> WeightReader:
+        tensors = self.base.tensors() | (self.adapter.tensors() if self.adapter else {})
+        whole = {name: tensor for name, tensor in tensors.items() if ".lora_" not in name}
+        return WeightReader(self.base.name, self.architecture, whole, self.config.tie_word_embeddings)
+
+    @property
+    def adapts_head(self) -> bool:
+        head = self.architecture.modules.get("score")
+        return self.adapter is not None and f"{head}.weight" in self.adapter.tensors()
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        return self.base.json("generation_config.json") | self._named.json("generation_config.json")
+
+    def tokenizer(self, **options: Any) -> Any:
+        checkpoint = self._named if self._named.has(*TOKENIZER_FILES) else self.base
+        # Given no files, transformers would build an empty tokenizer.
+        require(
+            checkpoint.has(*TOKENIZER_FILES),
+            f"{checkpoint.name} has no tokenizer. Save one beside the model with tokenizer.save_pretrained.",
+        )
+        with reading(f"the tokenizer of {checkpoint.name}"):
+            tokenizer = AutoTokenizer.from_pretrained(
+                checkpoint.folder, config=self.config, clean_up_tokenization_spaces=False, **options
+            )
+        if checkpoint is not self._named:  # an adapter may bring a template without a tokenizer
+            with reading(template := self._named.folder / "chat_template.jinja"):
+                own = template.read_text("utf-8") if template.exists() else None
+            tokenizer.chat_template = (
+                own or self._named.json("tokenizer_config.json").get("chat_template") or tokenizer.chat_template
+            )
+        embedded = self.config.vocab_size
+        require(
+            len(tokenizer) <= embedded,
+            f"The tokenizer of {checkpoint.name} has {len(tokenizer)} tokens, but the model embeds {embedded}.",
+        )
+        return tokenizer
+
+    def read(
+        self, shapes: Params, storage: Storage, mesh: Mesh | None, new_head_key: jax.Array | None = None
+    ) -> Params:
+        require(
+            storage in get_args(Storage), f"Storage must be one of {', '.join(get_args(Storage))}, not {storage!r}."
+        )
+        if self.adapter and self.adapter.quantize and storage in ("float32", "checkpoint"):
+            storage = self.adapter.quantize
+        small, large = self.adapter.read(self.architecture, shapes) if self.adapter else {}, {}
+        for index, (path, wanted) in enumerate(flatten_dict(shapes).items()):
+            is_new = path[0] in HEAD_MODULES and (path[0] == "score" or not self.weights.find(path))
+            if new_head_key is not None and is_new:
+                drawn = INITIAL_WEIGHTS(jax.random.fold_in(new_head_key, index), wanted.shape, jnp.float32)
+                small[path] = drawn if path == ("pooler", "kernel") else jnp.zeros_like(drawn)
+            else:
+                large |= self.weights.read(path, wanted.shape, storage, mesh)
+        self.weights.check_all_read()
+        placed = unflatten_dict(small)
+        placed = placed if mesh is None else jax.device_put(placed, weight_shardings(placed, mesh))
+        return unflatten_dict(flatten_dict(placed) | large)
+
+    def outline(self, shapes: Params, storage: Storage, mesh: Mesh) -> Params:
+        """The shapes, types and places of what `read` returns, but for any adapter, from the config alone."""
+        narrow = jnp.dtype(str(self.config.dtype or "float32").removeprefix("torch."))
+        arrays = [stored_shapes(path, x.shape, storage, narrow, mesh) for path, x in flatten_dict(shapes).items()]
+        return unflatten_dict({path: x for weight in arrays for path, x in weight.items()})

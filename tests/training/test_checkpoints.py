@@ -1,0 +1,102 @@
+"""Retention, buckets, and checkpoints that are damaged, foreign or cannot be written."""
+
+import json
+import resource
+import shutil
+
+import datasets
+import pytest
+from numpy.testing import assert_array_equal
+
+from rlhfjax.errors import UserError
+from rlhfjax.hub import load_policy
+from rlhfjax.training import SFTSettings, offline, train_sft
+from tests.tiny import flat, read_jsonl
+
+DATA = datasets.Dataset.from_dict({"text": ["It is the film"] * 8})
+pytestmark = pytest.mark.usefixtures("one_device")
+
+
+@pytest.fixture
+def run(tiny_model, tmp_path):
+    def run(steps, out=tmp_path / "run", **changes):
+        settings = {"model": tiny_model, "data": DATA, "batch_size": 4, "learning_rate": 0.03, "checkpoint_every": 1}
+        return train_sft(SFTSettings(steps=steps, out=out, **settings | changes))
+
+    return run
+
+
+def kept(folder):
+    return sorted(int(path.name) for path in (folder / "checkpoints").iterdir())
+
+
+def test_the_best_checkpoint_outlives_the_latest_ones_and_a_resume_and_is_exported(run, tmp_path):
+    options = {"eval_data": datasets.Dataset.from_dict({"text": ["It is a quiz"]}), "keep_checkpoints": 1}
+    run(5, keep_best="eval_loss", **options)
+    losses = [line["eval_loss"] for line in run(8, keep_best="eval_loss", **options)]
+    best = losses.index(min(losses)) + 1
+    assert best < 5
+    assert kept(tmp_path / "run") == [best, 8]
+    run(best, tmp_path / "short")
+    assert_array_equal(flat(load_policy(tmp_path / "run/best")[1]), flat(load_policy(tmp_path / "short")[1]))
+    with pytest.raises(UserError, match="--keep-best lost is none of: step, "):
+        run(1, tmp_path / "typo", keep_best="lost")
+
+
+def test_a_bucket_holds_the_whole_run_and_goes_to_the_newest_claimant(run, tmp_path, monkeypatch):
+    bucket = tmp_path / "bucket"
+    run(2, f"file://{bucket}")
+    assert [line["loss"] for line in run(3, f"file://{bucket}")] == [line["loss"] for line in run(3)]
+    assert_array_equal(flat(load_policy(bucket)[1]), flat(load_policy(tmp_path / "run")[1]))
+    assert (bucket / "report.html").exists()
+    with pytest.raises(UserError, match="holds a different run"):
+        run(4, f"file://{bucket}", seed=1)
+
+    monkeypatch.setattr(offline._OfflineJob, "start", lambda *_: (bucket / ".owner").write_text("a newer run"))
+    with pytest.raises(UserError, match="a run that started after this one"):
+        run(5, f"file://{bucket}")
+    assert (kept(bucket), len(read_jsonl(bucket / "metrics.jsonl"))) == ([2, 3], 3)
+
+
+def test_a_flipped_byte_is_noticed_and_the_checkpoint_before_still_resumes(run, tmp_path):
+    expected = [line["loss"] for line in run(3)]
+    largest = max((tmp_path / "run/checkpoints/3").rglob("d/*"), key=lambda path: path.stat().st_size)
+    content = bytearray(largest.read_bytes())
+    content[len(content) // 2] ^= 1
+    largest.write_bytes(content)
+    with pytest.raises(UserError, match=r"Cannot read the checkpoint .*/3: .*Move it away"):
+        run(4)
+    shutil.rmtree(tmp_path / "run/checkpoints/3")
+    assert [line["loss"] for line in run(3)] == expected
+
+
+def test_a_checkpoint_of_other_data_or_a_newer_format_is_refused(run, tmp_path):
+    run(1)
+    run(2, tmp_path / "other", data=datasets.Dataset.from_dict({"text": ["It is the film"] * 9}))
+    foreign = shutil.move(tmp_path / "other/checkpoints/2", tmp_path / "run/checkpoints")
+    with pytest.raises(UserError, match="/2 is of a run with another --data"):
+        run(3)
+    label = tmp_path / foreign / "_CHECKPOINT_METADATA"
+    label.write_text(json.dumps(json.loads(label.read_text()) | {"custom_metadata": {"rlhfjax_format": 99}}))
+    with pytest.raises(UserError, match="newer rlhfjax"):
+        run(3)
+
+
+def test_a_disk_that_fills_during_a_save_leaves_the_checkpoint_before(run, tmp_path, monkeypatch):
+    run(1)
+    step, limits = offline._OfflineJob.step, resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def then_no_room(*arguments):
+        result = step(*arguments)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+        return result
+
+    monkeypatch.setattr(offline._OfflineJob, "step", then_no_room)
+    try:
+        with pytest.raises(UserError, match=r"Cannot write to --out .*checkpoint failed .*too large"):
+            run(2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        monkeypatch.setattr(offline._OfflineJob, "step", step)
+    assert [line["step"] for line in run(2)] == [0, 1]
+    assert kept(tmp_path / "run") == [1, 2]
