@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint parity
+.PHONY: setup demo test test-slow lint parity tpu-compile
 
 setup: .venv/ready
 
@@ -14,7 +14,10 @@ demo: setup
 	$(BIN)/rlhfjax demo
 
 test: setup
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+
+test-slow: setup
+	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
 
 lint: setup
 	$(BIN)/ruff check .
@@ -30,3 +33,12 @@ lint: setup
 
 parity: .venv-parity/ready
 	.venv-parity/bin/pytest -q tests/parity
+
+# libtpu gets an environment of its own, and no network: by default it asks a cloud's metadata server.
+.venv-tpu/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-tpu
+	.venv-tpu/bin/python -m pip install -q -e ".[test,tpu]"
+	touch $@
+
+tpu-compile: .venv-tpu/ready
+	JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 unshare --map-root-user --net .venv-tpu/bin/pytest -q -n 2 tests/tpu

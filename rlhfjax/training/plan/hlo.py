@@ -99,11 +99,21 @@ class Program:
     def _turns(self, loop: Instruction) -> int:
         if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.rest):
             return int(known[1])
-        condition = self._computations[loop.attribute("condition")].values()
-        bounds = [
-            re.match(r"\d+", x.rest) for x in condition if x.opcode == "constant" and x.result.startswith("s32[]")
-        ]
-        return max((int(bound[0]) for bound in bounds if bound), default=1)
+        # Otherwise it counts from 0 up to a bound, in strides where the compiler has unrolled it.
+        condition, body = (self._computations[loop.attribute(part)] for part in ("condition", "body"))
+        test, result = (next(reversed(part.values())) for part in (condition, body))
+        counter, bound = condition[test.operands[0]], _constant(test, condition)
+        if bound is None or counter.opcode != "get-tuple-element":
+            return 1
+        stride = _constant(body[result.operands[int(counter.attribute("index"))]], body)
+        return -(-bound // (stride or 1))
+
+
+def _constant(instruction: Instruction, computation: dict[str, Instruction]) -> int | None:
+    """The whole number among its operands."""
+    operands = (computation[name] for name in instruction.operands if name in computation)
+    numbers = (re.match(r"\d+", operand.rest) for operand in operands if operand.opcode == "constant")
+    return next((int(number[0]) for number in numbers if number), None)
 
 
 def _products(instruction: Instruction, operands: list[Instruction]) -> int:

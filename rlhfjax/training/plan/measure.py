@@ -23,7 +23,7 @@ def make_plan(s: PPOSettings | KTOSettings, mesh: Mesh, capacity: int) -> Plan:
     check_split(shards, batch=s.batch_size, minibatch=getattr(s, "minibatch_size", None), microbatch=s.microbatch_size)
     programs = ppo_programs(s, mesh) if isinstance(s, PPOSettings) else kto_programs(s, mesh)
     resident = {name: _bytes_a_chip(tree) for name, tree in programs.resident.items()}
-    phases = {name: _phase(lowered, programs.open_loops, mesh.size) for name, lowered in programs.lowered.items()}
+    phases = {name: _phase(*call, programs.open_loops, mesh.size) for name, call in programs.phases.items()}
     peak = sum(resident.values()) + max(phase["working_bytes"] for phase in phases.values())
     fits = peak <= capacity and all(phase["compiled"] for phase in phases.values())
     of_policy = [phase["flops"] for name, phase in phases.items() if name != "reward"]
@@ -45,7 +45,8 @@ def _bytes_a_chip(shapes: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
 
 
-def _phase(lowered: Any, open_loops: dict[str, int], chips: int) -> dict[str, Any]:
+def _phase(function: Any, arguments: tuple[Any, ...], open_loops: dict[str, int], chips: int) -> dict[str, Any]:
+    lowered = function.lower(*arguments)
     try:
         compiled = lowered.compile()
     except jax.errors.JaxRuntimeError as error:
@@ -53,8 +54,7 @@ def _phase(lowered: Any, open_loops: dict[str, int], chips: int) -> dict[str, An
         used = re.search(r"Used ([\d.]+)([MGT]) of [\d.]+[MGT] hbm", str(error))
         if used is None:
             raise
-        arguments = _bytes_a_chip(jax.tree.map(lambda x: x._aval, lowered.args_info))
-        working = int(float(used[1]) * 1024 ** (2 + "MGT".index(used[2]))) - arguments
+        working = int(float(used[1]) * 1024 ** (2 + "MGT".index(used[2]))) - _bytes_a_chip(arguments)
         return {"compiled": False, "working_bytes": working, "flops": None, "collectives": {}}
     memory, program = compiled.memory_analysis(), Program(compiled.as_text(), open_loops)
     collectives: dict[str, dict[str, int]] = defaultdict(lambda: {"calls": 0, "bytes": 0})

@@ -31,7 +31,8 @@ class Programs:
     """Shapes, with their shardings."""
     needed_flops: float
     """The model's own count for one step: its weights' products, each done once."""
-    lowered: dict[str, Any] = field(default_factory=dict)
+    phases: dict[str, tuple[Any, tuple[Any, ...]]]
+    """Each jitted function, and the shapes of its arguments."""
     open_loops: dict[str, int] = field(default_factory=dict)
 
 
@@ -69,7 +70,7 @@ class _Model:
 
     def step(self, algorithm: Any, state: Any, *arguments: Any) -> Any:
         shardings = jax.tree.map(lambda x: x.sharding, state)
-        return on_mesh(algorithm.train_step, self._mesh, shardings).lower(state, *arguments)
+        return on_mesh(algorithm.train_step, self._mesh, shardings), (state, *arguments)
 
     def forward_flops(self, prompt: int, response: int) -> float:
         tokens = {"encoder_blocks": prompt, "decoder_blocks": response}
@@ -86,17 +87,20 @@ def ppo_programs(s: PPOSettings, mesh: Mesh) -> Programs:
     ppo = make_ppo(model.policy, with_faster_value_head(model.optimizer, s), s)
     state, frozen = model.start(ppo)
     prompts = Prompts(*(_rows(mesh, dtype, rows, s.max_prompt_tokens) for dtype in (jnp.int32, bool)))
-    sampler = on_mesh(ppo.rollout, mesh).lower(state, frozen, prompts)
-    rollout = _placed(sampler.out_info, row_sharding(mesh))
+    sampler = on_mesh(ppo.rollout, mesh)
+    rollout = _placed(sampler.eval_shape(state, frozen, prompts), row_sharding(mesh))
     passes = 2 + s.ppo_epochs * (1 + model.backward)
     programs = Programs(
         resident={"state": state, "frozen": frozen, "rollout": rollout},
         needed_flops=passes * model.forward_flops(s.max_prompt_tokens, s.max_new_tokens),
-        lowered={"rollout": sampler, "step": model.step(ppo, state, frozen, rollout, _rows(mesh, jnp.float32, rows))},
+        phases={
+            "rollout": (sampler, (state, frozen, prompts)),
+            "step": model.step(ppo, state, frozen, rollout, _rows(mesh, jnp.float32, rows)),
+        },
         open_loops={"decode": s.max_new_tokens - 1, "epochs": s.ppo_epochs * rows // (s.minibatch_size or rows)},
     )
     if s.reward and not is_function(s.reward):
-        programs.resident["reward model"], programs.lowered["reward"] = _reward(s, mesh)
+        programs.resident["reward model"], programs.phases["reward"] = _reward(s, mesh)
     return programs
 
 
@@ -113,7 +117,7 @@ def _reward(s: PPOSettings, mesh: Mesh) -> tuple[Any, Any]:
     width = next(width for width in widths(config.max_positions) if width >= longest)
     rows = min(rows_a_device(width) * mesh.size, s.batch_size)
     scorer = sharded_scorer(architecture.classifier(config, ("",) * labels), mesh)
-    return params, scorer.lower(params, tuple(_rows(mesh, dtype, rows, width) for dtype in (jnp.int32, bool)))
+    return params, (scorer, (params, tuple(_rows(mesh, dtype, rows, width) for dtype in (jnp.int32, bool))))
 
 
 def kto_programs(s: KTOSettings, mesh: Mesh) -> Programs:

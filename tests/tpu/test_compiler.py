@@ -1,0 +1,40 @@
+"""`rlhfjax plan` with the real TPU compiler and no TPU: `make tpu-compile`."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+SHAPE = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 3}
+SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 1024, "max_position_embeddings": 1024}
+
+
+@pytest.fixture
+def plan(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPE))
+
+    def plan(algorithm, flags):
+        command = [sys.executable, "-m", "rlhfjax", "plan", algorithm, "--model", tmp_path, "--topology", "v5e:2x2"]
+        done = subprocess.run([*command, *flags.format(tmp_path).split()], capture_output=True, text=True)
+        assert done.returncode in (0, 1) and done.stdout, done.stderr[-3000:]
+        return done.returncode, done.stdout
+
+    return plan
+
+
+def test_ppo_compiles_for_a_mesh_with_its_reward_model(plan):
+    flags = "--mesh fsdp=2,tensor=2 --batch-size 8 --max-prompt-tokens 128 --max-new-tokens 128 --dtype bfloat16"
+    status, output = plan("ppo", flags + " --remat --json --reward {}")
+    found = json.loads(output)
+    assert (status, found["fits"]) == (0, True)
+    assert found["resident_bytes"]["reward model"] > 0
+    assert 1 < found["flops"] / found["needed_flops"] < 1.5
+    gathered = found["phases"]["rollout"]["collectives"].get("all-gather while decoding", {"calls": 1, "bytes": 0})
+    assert gathered["bytes"] / gathered["calls"] < 256 * 128  # less than any one matrix
+
+
+def test_what_does_not_fit_exits_with_1_and_says_what_to_change(plan):
+    status, output = plan("kto", "--batch-size 8192 --max-length 1024 --dtype bfloat16")
+    assert status == 1
+    assert all(words in output for words in ("does not fit", "--microbatch-size 4", "--remat"))
