@@ -117,6 +117,8 @@ def save_tiny_judge(folder):
     distilbert = ARCHITECTURES["distilbert"]
     ours = distilbert.config(config)
     params = jax.jit(lambda key: distilbert.init(key, ours, 2))(jax.random.key(0))
+    # Or its scores would differ by little more than rounding, which whitening would then magnify.
+    params = jax.tree.map(lambda x: 25 * x if x.ndim == 2 else x, params)
     export_model(folder, Pretrained(distilbert.classifier(ours, labels), tokenizer, config), params)
     return folder
 

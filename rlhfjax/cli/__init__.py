@@ -1,6 +1,7 @@
 """The `rlhfjax` command."""
 
 import io
+import logging
 import os
 import sys
 import traceback
@@ -39,6 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what the locale cannot show
     # transformers reads this on import, and would otherwise warn that torch is missing.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    for library in ("absl", "asyncio"):  # orbax logs a traceback for each array of a save that we report once
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     from rlhfjax.cli.commands import run_command
     from rlhfjax.training.console import complain
 
@@ -46,6 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return run_command(name, flags)
     except UserError as error:
         complain(f"rlhfjax: {error}")
+        if isinstance(error.__cause__, OSError):  # and its abandoned writes would each complain at exit
+            sys.unraisablehook = lambda _: None
         return 2
     except KeyboardInterrupt:
         complain("rlhfjax: stopped. The same command resumes a run from its last checkpoint.")

@@ -32,11 +32,11 @@ def kept(folder):
 
 def test_the_best_checkpoint_outlives_the_latest_ones_and_a_resume_and_is_exported(run, tmp_path):
     options = {"eval_data": datasets.Dataset.from_dict({"text": ["It is a quiz"]}), "keep_checkpoints": 1}
-    run(5, keep_best="eval_loss", **options)
-    losses = [line["eval_loss"] for line in run(8, keep_best="eval_loss", **options)]
+    run(7, keep_best="eval_loss", **options)
+    losses = [line["eval_loss"] for line in run(9, keep_best="eval_loss", **options)]
     best = losses.index(min(losses)) + 1
-    assert best < 5
-    assert kept(tmp_path / "run") == [best, 8]
+    assert best < 7
+    assert kept(tmp_path / "run") == [best, 9]
     run(best, tmp_path / "short")
     assert_array_equal(flat(load_policy(tmp_path / "run/best")[1]), flat(load_policy(tmp_path / "short")[1]))
     with pytest.raises(UserError, match="--keep-best lost is none of: step, "):
@@ -82,6 +82,7 @@ def test_a_checkpoint_of_other_data_or_a_newer_format_is_refused(run, tmp_path):
         run(3)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_disk_that_fills_during_a_save_leaves_the_checkpoint_before(run, tmp_path, monkeypatch):
     run(1)
     step, limits = offline._OfflineJob.step, resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -93,7 +94,7 @@ def test_a_disk_that_fills_during_a_save_leaves_the_checkpoint_before(run, tmp_p
 
     monkeypatch.setattr(offline._OfflineJob, "step", then_no_room)
     try:
-        with pytest.raises(UserError, match=r"Cannot write to --out .*checkpoint failed .*too large"):
+        with pytest.raises(UserError, match=r"Cannot write to --out .*too large.*last whole checkpoint"):
             run(2)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
