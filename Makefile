@@ -37,7 +37,7 @@ parity: .venv-parity/ready
 # libtpu gets an environment of its own, and no network: by default it asks a cloud's metadata server.
 .venv-tpu/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-tpu
-	.venv-tpu/bin/python -m pip install -q -e ".[test,tpu]"
+	.venv-tpu/bin/python -m pip install -q -e ".[tpu,testing]" pytest pytest-xdist
 	touch $@
 
 tpu-compile: .venv-tpu/ready

@@ -35,6 +35,15 @@ def tiny_family(tmp_path_factory):
     return cache(lambda family: save_tiny_family(tmp_path_factory.mktemp(family), family))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def real_charts():
+    """Drawing takes a second a run, so only the report's own tests ask for it."""
+    from rlhfjax.training import charts
+
+    draw, charts.charts = charts.charts, lambda runs: {}
+    return draw
+
+
 @pytest.fixture
 def one_device(monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda: 1)

@@ -130,6 +130,8 @@ class _Steps:
         shaped, moments = self._shape_scores(scores, rollout, state.score_moments)
         experience = self._experience(rollout, core.token_rewards(shaped, kl, mask, kl_coef=state.kl_coef))
         metrics = {**self._rollout_metrics(experience, scores, kl, measured), "kl_coef": state.kl_coef}
+        if c.token_kl:
+            metrics["token_kl"] = kl if axis_name is None else jax.lax.all_gather(kl, axis_name, tiled=True)
         with jax.named_scope("epochs"):
             state, loss_metrics = self._epochs(state, frozen, experience)
 
@@ -175,7 +177,10 @@ class _Steps:
             }
 
         ref_hidden = response_hidden(self.policy, reference, rollout.prompts, rollout.tokens, rollout.lengths)
-        return self._map_tokens(compare, rollout, rollout.hidden, ref_hidden)
+        hidden = rollout.hidden
+        if hidden is None:  # as in a saved batch
+            hidden = response_hidden(self.policy, weights, rollout.prompts, rollout.tokens, rollout.lengths)
+        return self._map_tokens(compare, rollout, hidden, ref_hidden)
 
     def _shape_scores(self, scores: jax.Array, rollout: Rollout, moments: Moments) -> tuple[jax.Array, Moments]:
         """Per-token scores after the EOS penalty, centring, scaling and clipping. Moments are of each row's total."""
@@ -211,8 +216,11 @@ class _Steps:
         unexplained = variance(experience.returns - rollout.values, token_mean)
         total = variance(experience.returns, token_mean)
         degrees = jnp.maximum(global_sum(every_row, self.axis_name) - 1, 1)
+        rewards = scores if scores.ndim == 1 else jnp.where(rollout.mask, scores, 0).sum(-1)
         return {
-            "reward": row_mean(scores if scores.ndim == 1 else jnp.where(rollout.mask, scores, 0).sum(-1)),
+            "reward": row_mean(rewards),
+            "reward_std": jnp.sqrt(variance(rewards, row_mean)),
+            "ended": row_mean(rollout.ended),
             "kl": row_mean(kl.sum(-1)),
             "kl_stderr": jnp.sqrt(variance(kl.sum(-1), row_mean) / degrees),
             "kl_exact": row_mean(measured["kl_exact"].sum(-1)),

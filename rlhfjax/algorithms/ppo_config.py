@@ -60,6 +60,9 @@ class PPOConfig(Sampling, UpdateConfig):
     ratio_threshold: float | None = 10.0
     """Skip an update whose mean probability ratio passes this."""
 
+    token_kl: bool = False
+    """Also return each token's penalised KL, `[B, T]`, among the metrics."""
+
     def __post_init__(self) -> None:
         Sampling.__post_init__(self)
         UpdateConfig.__post_init__(self)

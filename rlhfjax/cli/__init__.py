@@ -21,7 +21,7 @@ COMMANDS = {
     "dpo": "train a policy on preference pairs",
     "generate": "sample from a model or a run",
     "plan": "see whether a run fits a TPU pod, without the pod",
-    "report": "write a run's report.html again",
+    "report": "write the report of a run, or of several overlaid",
 }
 USAGE = "usage: rlhfjax COMMAND [--help]\n\n" + "\n".join(f"  {name:10}{text}" for name, text in COMMANDS.items())
 

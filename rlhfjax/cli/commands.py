@@ -27,10 +27,12 @@ class GenerateFlags(training.GenerateSettings):
 
 @dataclass(frozen=True)
 class ReportFlags:
-    """Write report.html for a run, finished or not."""
+    """Write report.html for a run, finished or not; or for several, overlaid."""
 
-    run: tyro.conf.Positional[str]
-    """The run folder."""
+    runs: tyro.conf.Positional[tuple[str, ...]]
+    """Run folders."""
+    out: str | None = None
+    """The file to write; by default in the run's folder, or for several runs in the current one."""
 
 
 def _generate(flags: GenerateFlags) -> None:
@@ -50,7 +52,7 @@ _COMMANDS: dict[str, tuple[type, Callable[[Any], object]]] = {
     "kto": (training.KTOSettings, training.train_kto),
     "dpo": (training.DPOSettings, training.train_dpo),
     "generate": (GenerateFlags, _generate),
-    "report": (ReportFlags, lambda flags: print(training.write_report(flags.run))),
+    "report": (ReportFlags, lambda flags: print(training.write_report(*flags.runs, out=flags.out))),
 }
 
 

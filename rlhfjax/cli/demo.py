@@ -26,8 +26,14 @@ class DemoSettings(PPOSettings):
     ppo_epochs: int = 2
     max_prompt_tokens: int = 8
     max_new_tokens: int = 16
+    min_new_tokens: int = 16
+    """Or the policy would learn to stop after one kind word."""
     learning_rate: float | None = 5e-5
     kl_coef: float = 0.2
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "min_new_tokens", min(self.min_new_tokens, self.max_new_tokens))
+        super().__post_init__()
 
 
 def run_demo(settings: DemoSettings) -> None:
@@ -41,7 +47,12 @@ def run_demo(settings: DemoSettings) -> None:
     openers = (OPENERS / "held_out.txt").read_text("utf-8").splitlines() * SAMPLES_EACH
     judge = ClassifierReward(settings.reward, settings.reward_label)
     for title, model in (("Before", settings.model), ("After", settings.out)):
-        sampling = GenerateSettings(model=model, max_new_tokens=settings.max_new_tokens, seed=settings.seed)
+        sampling = GenerateSettings(
+            model=model,
+            max_new_tokens=settings.max_new_tokens,
+            min_new_tokens=settings.min_new_tokens,
+            seed=settings.seed,
+        )
         texts = [opener + response for opener, response in zip(openers, generate_text(sampling, openers), strict=True)]
         positive = judge.logits(texts).argmax(-1) == judge.label_index
         print(f"\n{title}: {positive.mean():.0%} of {len(texts)} samples are {judge.labels[judge.label_index].lower()}")

@@ -8,6 +8,7 @@ from rlhfjax.training.ppo import PPOSettings, train_ppo
 from rlhfjax.training.report import write_report
 from rlhfjax.training.runtime import enable_compilation_cache
 from rlhfjax.training.sampling import GenerateSettings, generate_text
+from rlhfjax.training.saved_batches import load_batch
 from rlhfjax.training.text import decode_rollout, encode_prompts
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "encode_batch",
     "encode_prompts",
     "generate_text",
+    "load_batch",
     "train_dpo",
     "train_kto",
     "train_ppo",

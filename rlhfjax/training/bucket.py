@@ -42,4 +42,5 @@ class Bucket:
             if source.is_dir() and self._files.exists(target):
                 self._files.rm(target, recursive=True)
             if source.exists():
+                self._files.makedirs(target.rpartition("/")[0], exist_ok=True)
                 self._files.put(str(source), target, recursive=source.is_dir())

@@ -28,6 +28,8 @@ class Job(ABC):
     """Making one checks all that can be known before compiling, and writes nothing."""
 
     devices: Devices
+    last_batch: dict[str, Any]
+    """This host's part of what the latest step was given."""
     headline: tuple[str, ...]
     """The metrics beside the progress bar."""
 

@@ -11,16 +11,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from rlhfjax.algorithms.state import Metrics
 from rlhfjax.errors import UserError, require
 from rlhfjax.training import hosts
 from rlhfjax.training.checkpoints import Checkpoints
 from rlhfjax.training.console import progress, say
 from rlhfjax.training.job import Job, Record
+from rlhfjax.training.journal import Journal, figures, on_host
 from rlhfjax.training.loading import Settings, with_adapter_rank
 from rlhfjax.training.report import write_report
-from rlhfjax.training.run_folder import METRICS, RunFolder, read_log
+from rlhfjax.training.run_folder import RunFolder
 from rlhfjax.training.runtime import enable_compilation_cache, releasing_compiler_memory
+from rlhfjax.training.trackers import check_installed, tracking
 
 
 def run(settings: Settings, make_job: Callable[[Settings], Job]) -> list[Record]:
@@ -29,6 +30,7 @@ def run(settings: Settings, make_job: Callable[[Settings], Job]) -> list[Record]
     Returns the lines of metrics.jsonl on the first host, and none on any other.
     """
     hosts.join(settings)
+    check_installed(settings.log_with)
     settings = with_adapter_rank(settings)
     folder = RunFolder(settings)
     enable_compilation_cache()
@@ -40,26 +42,34 @@ def run(settings: Settings, make_job: Callable[[Settings], Job]) -> list[Record]
         for note in folder.resume(int(state.step), job.steps):
             say(note)
         job.start(state)
-        with _deferred_interrupt() as interrupted:
-            state, line = _train(job, state, folder, checkpoints, interrupted)
-            for name, write in job.exports(state).items():
-                folder.publish(name, write)
-        if settings.eval_data is not None and not any(name.startswith("eval_") for name in line):
-            _evaluate(job, state, folder)
-            folder.flush()
+        trackers = settings.log_with if hosts.is_leader() else ()
+        with tracking(trackers, folder.path, folder.config, int(state.step)) as track:
+            journal = Journal(job, folder, track)
+            with _deferred_interrupt() as interrupted:
+                state, line = _train(job, state, folder, journal, checkpoints, interrupted)
+                for name, write in job.exports(state).items():
+                    folder.publish(name, write)
+            if settings.eval_data is not None and not any(name.startswith("eval_") for name in line):
+                journal.evaluate(state)
+        folder.flush()
         if settings.keep_best:
             say(f"--keep-best: {settings.keep_best} was best after {checkpoints.best_step} steps.")
             folder.publish("best", job.exports(checkpoints.restore(state, checkpoints.best_step))["model"])
-        folder.publish("report.html", lambda path: hosts.is_leader() and write_report(folder.path, path))
+        _report(folder)
         say(f"The model is in {folder.name}/model, and its curves in {folder.name}/report.html.")
-        return read_log(folder.path / METRICS) if hosts.is_leader() else []
+        return folder.lines()
+
+
+def _report(folder: RunFolder) -> None:
+    folder.publish("report.html", lambda path: write_report(folder.path, out=path) if hosts.is_leader() else None)
 
 
 def _train(
-    job: Job, state: Any, folder: RunFolder, checkpoints: Checkpoints, interrupted: threading.Event
+    job: Job, state: Any, folder: RunFolder, journal: Journal, checkpoints: Checkpoints, interrupted: threading.Event
 ) -> tuple[Any, Record]:
     s, start, non_finite = job.settings, int(state.step), 0
     line: Record = {}
+    logged = start
 
     def save() -> None:
         folder.flush()
@@ -72,12 +82,11 @@ def _train(
                     raise KeyboardInterrupt
                 began, rate = time.perf_counter(), job.schedule(int(state.updates))
                 state, metrics, samples = job.step(state, step)
-                figures = {"step": step, **_on_host(metrics), "learning_rate": float(rate)}
-                folder.log(figures | {"step_seconds": time.perf_counter() - began}, samples)
-                line = figures
-                if step == start and (verdict := job.self_check(line)):
-                    say(verdict)
-                advance(_figures(line, job.headline))
+                line = {"step": step, **on_host(metrics), "learning_rate": float(rate)}
+                line["step_seconds"] = time.perf_counter() - began
+                journal.record(line, samples)
+                logged += 1
+                advance(figures(line, job.headline))
                 non_finite = 0 if math.isfinite(line["loss"]) else non_finite + 1
                 require(
                     non_finite <= 1,
@@ -85,37 +94,23 @@ def _train(
                 )
                 is_due = ((step + 1) % s.checkpoint_every == 0 and not non_finite) or step + 1 == job.steps
                 if (s.eval_every and (step + 1) % s.eval_every == 0) or (is_due and s.best_is_held_out):
-                    line |= _evaluate(job, state, folder)
+                    line = line | journal.evaluate(state)
                 if s.keep_best and (is_due or not s.best_is_held_out):
                     require(s.keep_best in line, f"--keep-best {s.keep_best} is none of: {', '.join(line)}.")
                 if is_due:
                     save()
     except BaseException as error:
         # The state may be donated, ahead of the log, or diverged. Then the last checkpoint stands.
-        is_sound = line and non_finite <= 1 and not state.step.is_deleted() and int(state.step) == line["step"] + 1
+        is_sound = logged > start and non_finite <= 1 and not state.step.is_deleted() and int(state.step) == logged
         if jax.process_count() == 1 or isinstance(error, UserError | KeyboardInterrupt):  # else a host may be gone
             if is_sound and not isinstance(error, OSError):
                 save()
             checkpoints.wait()
+            if logged > start and not isinstance(error, OSError):  # a run that went wrong needs its report the most
+                _report(folder)
         raise
     checkpoints.wait()
     return state, line
-
-
-def _evaluate(job: Job, state: Any, folder: RunFolder) -> Record:
-    metrics = {f"eval_{name}": value for name, value in _on_host(job.evaluate(state)).items()}
-    folder.add_to_last_metrics(metrics)
-    say(_figures(metrics, tuple(metrics)))
-    return metrics
-
-
-def _on_host(metrics: Metrics) -> dict[str, float]:
-    return {name: value.item() for name, value in jax.device_get(metrics).items()}
-
-
-def _figures(line: Record, names: tuple[str, ...]) -> str:
-    skipped = f"  skipped {line['skipped']}" if line.get("skipped") else ""
-    return "  ".join(f"{name} {line[name]:.3f}" for name in names) + skipped
 
 
 @contextmanager

@@ -109,6 +109,7 @@ class _OfflineJob(Job):
     def step(self, state: TrainState, step: int) -> tuple[TrainState, Metrics, list[Record]]:
         batch = self._batches["train"].at(step)
         own = self._own(batch).replace(reference=self._ahead.get(("train", step)))
+        self.last_batch = {"batch": own}
         state, metrics = self.algorithm.train_step(state, self.frozen, own)
         sequences = batch.sequences
         assert sequences.budget is not None

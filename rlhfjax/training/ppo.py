@@ -13,7 +13,6 @@ from rlhfjax.data.prompts import KeepPrompt, PromptEncoder
 from rlhfjax.data.rendering import Renderer
 from rlhfjax.errors import require_between, require_positive
 from rlhfjax.models.generation import check_fits
-from rlhfjax.training.console import say
 from rlhfjax.training.hosts import from_all, together
 from rlhfjax.training.job import Job, Record
 from rlhfjax.training.loading import load_model
@@ -22,7 +21,7 @@ from rlhfjax.training.rewards import Reward, RewardSource
 from rlhfjax.training.runtime import Devices
 from rlhfjax.training.self_check import check_rollout
 from rlhfjax.training.settings import RunSettings
-from rlhfjax.training.text import decode_rollout, padded_prompts
+from rlhfjax.training.text import decode_rollout, padded_prompts, token_texts
 
 SAMPLES_LOGGED = 8
 
@@ -49,6 +48,8 @@ class PPOSettings(PPOConfig, RunSettings):
     shortest_limit: int | None = None
     """Give each row its own length limit, drawn evenly from this up to --max-new-tokens."""
 
+    token_kl: bool = True
+    """Log the KL of each token of the samples."""
     value_rate_multiple: float | None = None
     """The value head's learning rate, as a multiple of the policy's; none takes 10, or less above a rate of 1e-4."""
 
@@ -68,17 +69,6 @@ def with_faster_value_head(optimizer: optax.GradientTransformation, s: PPOSettin
     """The head starts at 0. At the policy's rate it lags the rising reward, and GAE then favours ending early."""
     multiple = s.value_rate_multiple or float(np.clip(1e-3 / max(s.peak_rate, 1e-4), 1, 10))
     return optax.chain(optimizer, optax.masked(optax.scale(multiple), {"model": False, "value_head": True}))
-
-
-def kl_alarm(metrics: Metrics) -> str | None:
-    """A warning if the sampled KL lies further below 0 than sampling noise and rounding explain."""
-    kl, stderr = float(metrics["kl"]), float(metrics["kl_stderr"])
-    if stderr == 0 or not kl < -(4 * stderr + 1e-3 * float(metrics["response_length"])):
-        return None
-    return (
-        f"Warning: the sampled KL is {kl:.3f}, over four standard errors ({stderr:.3f}) below 0, while the exact KL "
-        f"is {float(metrics['kl_exact']):.3f}. If this repeats, sampling and scoring disagree: try --dtype float32."
-    )
 
 
 class _PPOJob(Job):
@@ -108,10 +98,17 @@ class _PPOJob(Job):
         rows = batch_rows(len(self.tables["train"]), self.settings.batch_size, self.settings.seed, step)
         rollout, scores, samples = self._play(state, "train", rows, step)
         state, metrics = self.algorithm.train_step(state, self.frozen, rollout, scores)
-        if warning := kl_alarm(metrics):
-            say(warning)
+        self.last_batch = {"rollout": rollout.replace(hidden=None), "scores": scores}
+        samples = samples[:SAMPLES_LOGGED]
+        if "token_kl" in metrics:
+            kl = np.asarray(metrics.pop("token_kl"))[self.devices.own_rows(len(rows))]
+            for sample, pieces, row in zip(samples, token_texts(self.model.tokenizer, rollout), kl, strict=False):
+                sample |= {
+                    "tokens": pieces,
+                    "kl": [round(x, 3) if np.isfinite(x) else None for x in row[: len(pieces)].tolist()],
+                }
         truncated = from_all(np.array([self._reward.truncated])).sum()
-        return state, {**metrics, "reward_truncated": truncated}, samples[:SAMPLES_LOGGED]
+        return state, {**metrics, "reward_truncated": truncated}, samples
 
     def self_check(self, line: Record) -> str:
         return check_rollout(line, self.settings, self.settings.dtype)

@@ -1,4 +1,4 @@
-"""report.html: a run's curves, samples and settings on one page that needs no network."""
+"""report.html: diagnoses, curves, samples and settings, on one page that needs no network."""
 
 from importlib.resources import files
 from pathlib import Path
@@ -6,46 +6,48 @@ from typing import Any
 
 import jinja2
 
-from rlhfjax.errors import UserError
+from rlhfjax.errors import UserError, first_line, require
+from rlhfjax.training import charts
+from rlhfjax.training.diagnoses import diagnose
 from rlhfjax.training.run_folder import METRICS, SAMPLES, read_config, read_log
 
-WIDTH, HEIGHT, MOST_POINTS, SAMPLES_SHOWN = 300, 100, 600, 8
-FIRST = ("reward", "kl", "kl_exact", "loss", "eval_loss", "eval_reward", "eval_auc", "eval_accuracy", "accuracy")
 
-
-def _curve(name: str, lines: list[dict[str, Any]]) -> dict[str, Any] | None:
-    points = [(line["step"], line[name]) for line in lines if line.get(name) is not None]
-    if not points:
-        return None
-    low, high = min(y for _, y in points), max(y for _, y in points)
-    # Thinning keeps each stretch's extremes, or it would hide the very spikes that one looks for.
-    stride = -(-len(points) // MOST_POINTS)
-    stretches = (points[i : i + stride] for i in range(0, len(points), stride))
-    shown = sorted({pick(stretch, key=lambda point: point[1]) for stretch in stretches for pick in (min, max)})
-    last_step = max(lines[-1]["step"], 1)
-    drawn = [(x / last_step * WIDTH, HEIGHT * ((high - y) / (high - low) if high > low else 0.5)) for x, y in shown]
-    return {"name": name, "low": low, "high": high, "last": points[-1][1], "points": drawn}
-
-
-def write_report(run: str | Path, path: Path | None = None) -> Path:
-    """Writes report.html into a run folder, finished or not, and returns its path."""
+def _read_run(run: str | Path) -> dict[str, Any]:
     folder = Path(run).expanduser()
     config = read_config(folder)
     if config is None:
         raise UserError(f"{run} is not a run folder. Name one that a training command had as --out.")
     lines, samples = read_log(folder / METRICS), read_log(folder / SAMPLES)
-    names = sorted({name for line in lines for name in line} - {"step"})
-    names = [name for name in FIRST if name in names] + [name for name in names if name not in FIRST]
-    shown_steps = sorted({sample["step"] for sample in samples[:1] + samples[-1:]})
+    ends = sorted({sample["step"] for sample in samples[:1] + samples[-1:]})
+    return config | {
+        "name": str(run),
+        "lines": lines,
+        "diagnoses": diagnose(lines, config["settings"]),
+        "batches": sorted(path.name for path in folder.glob("batch-*.npz")),
+        "samples": {step: [sample for sample in samples if sample["step"] == step] for step in ends},
+    }
+
+
+def write_report(*runs: str | Path, out: str | Path | None = None) -> Path:
+    """Writes the report of runs, finished or not, and returns its path. Several runs are overlaid.
+
+    By default it goes into the run's folder, or for several runs into the current one.
+    """
+    require(runs, "Name one run folder or more.")
+    read = [_read_run(run) for run in runs]
+    names = sorted({name for run in read for name in run["settings"]})
+    settings = {name: [run["settings"].get(name) for run in read] for name in names}
     template = jinja2.Template(files(__package__).joinpath("report.html.jinja").read_text("utf-8"), autoescape=True)
     page = template.render(
-        config=config,
-        steps=len(lines),
-        curves=[curve for name in names if (curve := _curve(name, lines))],
-        samples={step: [s for s in samples if s["step"] == step][:SAMPLES_SHOWN] for step in shown_steps},
-        width=WIDTH,
-        height=HEIGHT,
+        runs=read,
+        charts=charts.charts([run["lines"] for run in read]),
+        colours=charts.COLOURS,
+        differing={name: values for name, values in settings.items() if any(x != values[0] for x in values)},
+        shared={name: values[0] for name, values in settings.items() if all(x == values[0] for x in values)},
     )
-    path = path or folder / "report.html"
-    path.write_text(page, "utf-8", errors="replace")
+    path = Path(out or Path(runs[0] if len(runs) == 1 else "") / "report.html").expanduser()
+    try:
+        path.write_text(page, "utf-8", errors="replace")
+    except OSError as error:
+        raise UserError(f"Cannot write the report to {path}: {first_line(error)}") from error
     return path

@@ -25,7 +25,14 @@ REWARD_CODE = "reward_code"
 # What may differ when a run resumes. The model and the data may move too: their digests are compared instead.
 FREE_SETTINGS = {"out", "steps", "epochs", "checkpoint_every", "eval_data", "eval_every", "debug", "remat"}
 FREE_SETTINGS |= {"microbatch_size", "precompute_reference", "model", "data", "encoding", "chat_template"}
-FREE_SETTINGS |= {"mesh", "keep_checkpoints", "keep_best", *(field.name for field in dataclasses.fields(HostOptions))}
+FREE_SETTINGS |= {
+    "mesh",
+    "keep_checkpoints",
+    "keep_best",
+    "log_with",
+    "token_kl",
+    *(field.name for field in dataclasses.fields(HostOptions)),
+}
 
 
 def _describe(value: Any) -> str:
@@ -81,8 +88,9 @@ class RunFolder:
             self.path, self.name = Path(self._copy.name), str(settings.out).rstrip("/")
             self._bucket = Bucket(self.name, self.path)
             self.checkpoints = f"{self.name.removeprefix('file://')}/checkpoints"
-        self._config: dict[str, Any] = {
+        self.config: dict[str, Any] = {
             "rlhfjax_format": FORMAT,
+            "id": uuid.uuid4().hex[:12],
             "command": settings.command,
             "settings": json.loads(json.dumps(vars(settings), default=_describe)),
             "digests": {},
@@ -123,22 +131,22 @@ class RunFolder:
             )
 
     def _differences(self, stored: dict[str, Any]) -> Iterator[str]:
-        if stored["command"] != self._config["command"]:
+        if stored["command"] != self.config["command"]:
             yield f"it is a {stored['command']} run"
             return
-        for name, value in self._config["settings"].items():
+        for name, value in self.config["settings"].items():
             # A setting that the run's release did not have yet stood at its default.
             before = stored["settings"].get(name, self._defaults[name])
             if name not in FREE_SETTINGS and before != value:
                 yield f"its {flag(name)} is {before}, not {value}"
-        for name, digest in self._config["digests"].items():
+        for name, digest in self.config["digests"].items():
             if name != REWARD_CODE and stored["digests"].get(name, digest) != digest:
                 yield f"its {flag(name)}, {stored['settings'][name]}, had other contents"
 
     @contextmanager
     def claimed(self, digests: dict[str, str]) -> Iterator[None]:
         """Holds the folder against other runs, and names it in any failure to write."""
-        self._config["digests"] = digests
+        self.config["digests"] = digests
         for name, digest in digests.items():
             require(len(set(texts_from_all(digest))) == 1, f"The hosts were given different contents as {flag(name)}.")
 
@@ -193,19 +201,23 @@ class RunFolder:
             step
         )
         if step and (stored := read_config(self.path)):
-            before, now = stored["settings"], self._config["settings"]
-            if stored["digests"].get(REWARD_CODE) != self._config["digests"].get(REWARD_CODE):
+            self.config["id"] = stored.get("id", self.config["id"])
+            before, now = stored["settings"], self.config["settings"]
+            if stored["digests"].get(REWARD_CODE) != self.config["digests"].get(REWARD_CODE):
                 notes.append(f"The reward's code has changed: steps before {step} were scored by the old code.")
             if now["schedule"] != "constant" and any(before[name] != now[name] for name in ("steps", "epochs")):
                 notes.append(f"The {now['schedule']} schedule now falls over {steps} steps, so the rate jumps.")
         if lost := len(read_log(self.path / METRICS)[step:]):
             notes.append(f"{lost} logged steps came after the last checkpoint, and are computed again.")
 
-        _replace(self.path / CONFIG, json.dumps(self._config, indent=2) + "\n")
+        _replace(self.path / CONFIG, json.dumps(self.config, indent=2) + "\n")
         for name in (METRICS, SAMPLES):
             kept = (record for record in read_log(self.path / name) if record["step"] < step)
             _replace(self.path / name, "".join(map(_json_line, kept)))
         return notes
+
+    def lines(self) -> list[dict[str, Any]]:
+        return read_log(self.path / METRICS) if is_leader() else []
 
     def log(self, line: dict[str, Any], samples: list[dict[str, Any]]) -> None:
         def append() -> None:
@@ -230,7 +242,8 @@ class RunFolder:
                 with (self.path / name).open("a") as log:
                     os.fsync(log.fileno())
             if self._bucket:
-                self._bucket.upload(CONFIG, METRICS, SAMPLES)
+                events = (f"tensorboard/{path.name}" for path in self.path.glob("tensorboard/*"))
+                self._bucket.upload(CONFIG, METRICS, SAMPLES, *events)
 
         self._by_leader(make_durable)
 

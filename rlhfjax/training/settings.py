@@ -70,6 +70,8 @@ class RunSettings(HostOptions, DataOptions, UpdateConfig, _Places):
     """A metric, such as eval_loss or reward: the checkpoint where it was best stays too, and is exported to best/."""
     eval_every: int | None = None
     """Also evaluate after every so many steps."""
+    log_with: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Also send the metrics there."""
     debug: bool = False
     """Check masks, token ids and finiteness inside each step. Slower."""
 

@@ -1,10 +1,11 @@
 """Between text and the arrays of a rollout."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from tokenizers.decoders import DecodeStream
 
 from rlhfjax.data.tokens import feeds_encoder, markers, pad, prompt_tokens
 from rlhfjax.errors import require
@@ -40,3 +41,12 @@ def decode_rollout(tokenizer: Any, rollout: Responses) -> tuple[list[str], list[
         prompts.append(prompt)
         answers.append(whole[len(prompt) :] if continues and whole.startswith(prompt) else decode(response[:length]))
     return prompts, answers
+
+
+def token_texts(tokenizer: Any, rollout: Responses) -> Iterator[list[str]]:
+    """For each of this host's responses, the text that each token adds. One that ends mid-character adds none."""
+    for prompt, tokens, length in zip(*to_host((rollout.prompts.tokens, rollout.tokens, rollout.lengths)), strict=True):
+        stream = DecodeStream(skip_special_tokens=False)
+        yield [stream.step(tokenizer.backend_tokenizer, int(token)) or "" for token in (prompt[-1], *tokens[:length])][
+            1:
+        ]

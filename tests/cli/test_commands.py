@@ -30,7 +30,7 @@ def test_train_then_sample_and_report(ppo, capsys):
     assert len(read_jsonl(Path("run/metrics.jsonl"))) == 2
     Path("run/report.html").unlink()
     assert main(["report", "run"]) == 0
-    assert "kl_exact" in Path("run/report.html").read_text()
+    assert "2 steps" in Path("run/report.html").read_text()
 
     capsys.readouterr()
     outputs = []

@@ -8,14 +8,12 @@ import signal
 
 import datasets
 import jax
-import numpy as np
 import pytest
 from filelock import FileLock
 from pytest import approx
 
 from rlhfjax.errors import UserError
 from rlhfjax.training import PPOSettings, loop, train_ppo
-from rlhfjax.training.ppo import kl_alarm
 from tests.tiny import read_jsonl, write_jsonl
 
 ROWS = [{"prompt": "The film" + " is" * (i % 4), "Row Id": i} for i in range(10)] + [{"prompt": "<b>it"}]
@@ -79,13 +77,6 @@ def test_the_run_folder(finished):
     assert {"config.json", "checkpoints", "samples.jsonl"} < {path.name for path in finished.out.iterdir()}
 
 
-def test_the_report_shows_samples_as_text(again, tmp_path):
-    again(data=datasets.Dataset.from_dict({"prompt": ["<b>it"]}), steps=1)
-    page = (tmp_path / "run/report.html").read_text()
-    assert "&lt;b&gt;it" in page
-    assert "<b>it" not in page
-
-
 def test_a_reward_gets_each_rows_other_columns(finished):
     for prompts, columns in finished.reward.calls[:4]:
         assert prompts == [ROWS[-1 if i is None else i]["prompt"] for i in columns["Row Id"]]
@@ -98,7 +89,7 @@ def test_a_larger_steps_resumes_bit_for_bit_and_nothing_compiles_after_the_first
     with (tmp_path / "run/metrics.jsonl").open("a") as log:  # as a killed run leaves it
         log.write('{"step": 2, "loss": 1.0}\n{"step": 3, "lo')
     compiled = []
-    monkeypatch.setattr(loop, "_figures", lambda *_: compiled.append(caplog.text.count("Compiling")) or "")
+    monkeypatch.setattr(loop, "figures", lambda *_: compiled.append(caplog.text.count("Compiling")) or "")
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         again()
     assert compiled[0] == compiled[1] > 0
@@ -175,9 +166,3 @@ def test_a_finished_run_is_never_cut_short_or_started_over(finished, again, tmp_
     with pytest.raises(UserError, match="finished run with no checkpoint"):
         again()
     assert outcome(tmp_path / "run") == outcome(finished.out)
-
-
-def test_a_negative_kl_warns_only_beyond_four_standard_errors():
-    metrics = {"kl": np.float32(-0.07), "kl_exact": 0.012, "response_length": 16}
-    assert kl_alarm(metrics | {"kl_stderr": 0.05}) is None
-    assert "exact KL is 0.012" in kl_alarm(metrics | {"kl_stderr": 0.01})

@@ -51,10 +51,11 @@ def _phase(function: Any, arguments: tuple[Any, ...], open_loops: dict[str, int]
         compiled = lowered.compile()
     except jax.errors.JaxRuntimeError as error:
         # The compiler gives no program that it knows cannot fit, but says how much it would have used.
-        used = re.search(r"Used ([\d.]+)([MGT]) of [\d.]+[MGT] hbm", str(error))
-        if used is None:
+        used = re.search(r"(temporaries \(|Used |Allocation \(size=)([\d.]+)([KMGT]?)", str(error))
+        if used is None or "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        working = int(float(used[1]) * 1024 ** (2 + "MGT".index(used[2]))) - _bytes_a_chip(arguments)
+        working = int(float(used[2]) * 1024 ** ["", *"KMGT"].index(used[3]))
+        working -= _bytes_a_chip(arguments) if used[1] == "Used " else 0
         return {"compiled": False, "working_bytes": working, "flops": None, "collectives": {}}
     memory, program = compiled.memory_analysis(), Program(compiled.as_text(), open_loops)
     collectives: dict[str, dict[str, int]] = defaultdict(lambda: {"calls": 0, "bytes": 0})

@@ -1,0 +1,190 @@
+"""Ready checks for a function of a batch. Each raises an AssertionError that shows the smallest failing input.
+
+The function returns arrays, or a loss as (scalar, aux). `batches` is `rollouts()` by default; `kto_batches()` serves
+too, as does a strategy for any dataclass pytree of rows that has a `mask`.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rlhfjax.errors import require
+from rlhfjax.testing.search import (
+    Batch,
+    Batches,
+    Disagreement,
+    expect_close,
+    floats,
+    real_entries,
+    results,
+    search,
+    summary,
+    with_gradients,
+)
+
+Function = Callable[[Batch], Any]
+EXAMPLES = 60
+
+
+def _results_of(function: Function) -> Callable[[Batch], list[jax.Array]]:
+    return lambda batch: results(function(batch), batch.mask)
+
+
+def _parts(batch: Batch, count: int) -> Batch:
+    require(len(batch.mask) % count == 0, f"{len(batch.mask)} rows cannot be cut into {count} equal parts.")
+    return jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), batch)
+
+
+def check_padding(function: Function, batches: Batches = None, *, examples: int = EXAMPLES) -> None:
+    """No result or gradient depends on what padding holds, NaN included; and no result on its amount or its place."""
+    plain, differentiated = jax.jit(_results_of(function)), jax.jit(partial(with_gradients, _results_of(function)))
+
+    def claim(batch: Batch) -> None:
+        mask, (expected, gradients) = batch.mask, differentiated(batch)
+        for junk in (7.0, np.inf, np.nan):
+            filled = {name: np.where(real_entries(x, mask), x, x.dtype.type(junk)) for name, x in floats(batch).items()}
+            found, found_gradients = differentiated(dataclasses.replace(batch, **filled))
+            expect_close(found, expected, f"With {junk} in the padding, the result is")
+            for name, gradient in gradients.items():
+                expect_close(found_gradients[name], gradient, f"With {junk} in the padding, the gradient by {name} is")
+
+        def arranged(arrays: Any, columns: np.ndarray) -> Any:
+            """Whatever is shaped like the mask, with its entries in this order. The column past the last is padding."""
+
+            def one(x: Any) -> Any:
+                if x.shape[: mask.ndim] != mask.shape:
+                    return x
+                extra = np.zeros((*mask.shape[:-1], 1, *x.shape[mask.ndim :]), x.dtype)
+                index = columns.reshape(columns.shape + (1,) * (x.ndim - mask.ndim))
+                return np.take_along_axis(np.concatenate([x, extra], mask.ndim - 1), index, mask.ndim - 1)
+
+            return jax.tree.map(one, arrays)
+
+        last, real_first = mask.shape[-1], np.argsort(~mask, kind="stable")
+        longer = np.broadcast_to(np.minimum(np.arange(last + 2), last), (*mask.shape[:-1], last + 2))
+        for columns, change in ((longer, "two more entries of padding"), (real_first, "the padding moved to the end")):
+            expect_close(plain(arranged(batch, columns)), arranged(expected, columns), f"With {change}, the result is")
+
+    search(claim, batches, examples)
+
+
+def check_gradients(
+    function: Function, batches: Batches = None, *, constants: Sequence[str] = (), examples: int = EXAMPLES
+) -> None:
+    """Results and gradients are finite. The fields in `constants` get no gradient, and all others the true one.
+
+    The truth comes from finite differences in float64. At a kink, any slope between those of its two sides passes.
+    """
+    of_batch = _results_of(function)
+    differentiated = jax.jit(partial(with_gradients, of_batch))
+
+    @partial(jax.jit, static_argnums=1)
+    def slopes(batch: Batch, name: str) -> tuple[jax.Array, jax.Array]:
+        """On the left and on the right of each entry, and how far rounding may have moved them."""
+        x, arrays = getattr(batch, name), of_batch(batch)
+        epsilon = max(jnp.finfo(jnp.result_type(array, 1.0)).eps for array in arrays)  # it may narrow its inputs
+        here, step = summary(arrays), float(epsilon) ** 0.45
+        nudges = jnp.array([-step, step])[:, None, None] * jnp.eye(x.size)
+        moved = jnp.vectorize(
+            lambda nudge: summary(of_batch(dataclasses.replace(batch, **{name: x + nudge.reshape(x.shape)}))),
+            signature="(n)->()",
+        )(nudges)
+        size = 1 + summary([jnp.abs(array) for array in arrays])
+        return (moved - here) / jnp.array([[-step], [step]]), 20 * size * epsilon / step
+
+    def claim(batch: Batch) -> None:
+        unknown = set(constants) - set(floats(batch))
+        require(not unknown, f"constants names {sorted(unknown)}, but the fields are {', '.join(floats(batch))}.")
+        values, gradients = jax.device_get(differentiated(batch))
+        for name, x in [
+            *(("The result", x) for x in values),
+            *((f"The gradient by {n}", x) for n, x in gradients.items()),
+        ]:
+            if not np.isfinite(x).all():
+                raise Disagreement(f"{name} is not finite: {x.tolist()}.")
+        for name in constants:
+            expect_close(gradients[name], 0 * gradients[name], f"{name} should take no gradient, but gets")
+        with jax.enable_x64():
+            wide = dataclasses.replace(batch, **{name: x.astype(np.float64) for name, x in floats(batch).items()})
+            for name, gradient in jax.device_get(differentiated(wide)[1]).items():
+                if name not in constants:
+                    sides, rounding = jax.device_get(slopes(wide, name))
+                    found = gradient.ravel()
+                    nearest = np.clip(found, sides.min(0) - rounding, sides.max(0) + rounding)
+                    expect_close(found, nearest, f"By finite differences the gradient by {name} is wrong. It is")
+
+    search(claim, batches, examples)
+
+
+def check_jit_and_vmap(function: Function, batches: Batches = None, *, examples: int = EXAMPLES) -> None:
+    """A plain call, a jitted one and a vmapped one agree."""
+    plain = _results_of(function)
+    jitted, mapped = jax.jit(plain), jax.jit(jax.vmap(plain))
+
+    def claim(batch: Batch) -> None:
+        batch = jax.tree.map(jnp.asarray, batch)
+        expected = plain(batch)
+        try:
+            found, both = jitted(batch), mapped(jax.tree.map(lambda x: np.stack([x, np.asarray(x)[::-1]]), batch))
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            raise Disagreement(f"It cannot be traced: {str(error).splitlines()[0]}") from None
+        expect_close(found, expected, "Under jit the result is")
+        expect_close([x[0] for x in both], expected, "Under vmap the result is")
+
+    search(claim, batches, examples)
+
+
+def check_microbatches(loss: Function, batches: Batches = None, *, parts: int = 2, examples: int = EXAMPLES) -> None:
+    """The mean of the microbatches' losses, each weighted by its count, is the batch's loss, and has its gradient.
+
+    The count is `aux.count` if the loss returns one, and otherwise the number of real entries.
+    """
+
+    def weighted(batch: Batch) -> tuple[jax.Array, jax.Array]:
+        output = loss(batch)
+        count = getattr(output[1], "count", None) if isinstance(output, tuple) else None
+        count = batch.mask.sum() if count is None or callable(count) else count
+        value = results(output, batch.mask)[0]
+        require(value.ndim == 0, "check_microbatches takes a loss: a scalar, or (scalar, aux).")
+        return value * count, count
+
+    def accumulated(batch: Batch) -> list[jax.Array]:
+        sums, counts = jax.vmap(weighted)(_parts(batch, parts))
+        return [sums.sum() / jnp.maximum(counts.sum(), 1)]
+
+    _check_same(accumulated, _results_of(loss), f"In {parts} microbatches", batches, examples)
+
+
+def check_devices(
+    function: Callable[[Batch, str | None], Any], batches: Batches = None, *, devices: int = 2, examples: int = EXAMPLES
+) -> None:
+    """`function(rows, axis_name)` on each device's rows gives what `function(batch, None)` does, and its gradient.
+
+    Every device must return the same scalars. Devices are simulated with vmap, so one is enough.
+    """
+
+    def whole(batch: Batch) -> list[jax.Array]:
+        return [x if x.ndim else jnp.full(devices, x) for x in results(function(batch, None), batch.mask)]
+
+    def spread(batch: Batch) -> list[jax.Array]:
+        on_each = jax.vmap(lambda rows: results(function(rows, "devices"), rows.mask), axis_name="devices")
+        return [x.reshape(-1, *x.shape[2:]) for x in on_each(_parts(batch, devices))]
+
+    _check_same(spread, whole, f"On {devices} devices", batches, examples)
+
+
+def _check_same(split: Any, whole: Any, where: str, batches: Batches, examples: int) -> None:
+    both = jax.jit(lambda batch: (with_gradients(split, batch), with_gradients(whole, batch)))
+
+    def claim(batch: Batch) -> None:
+        (found, found_gradients), (expected, gradients) = both(batch)
+        expect_close(found, expected, f"{where} the result is")
+        for name, gradient in gradients.items():
+            expect_close(found_gradients[name], gradient, f"{where} the gradient by {name} is")
+
+    search(claim, batches, examples)

@@ -1,0 +1,65 @@
+"""Where each step's figures go: the logs, any trackers, and the diagnoses."""
+
+from collections import deque
+from typing import Any
+
+import jax
+import numpy as np
+
+from rlhfjax.algorithms.state import Metrics
+from rlhfjax.parallel import to_host
+from rlhfjax.training import hosts
+from rlhfjax.training.console import say
+from rlhfjax.training.diagnoses import Watch, accident
+from rlhfjax.training.job import Job, Record
+from rlhfjax.training.run_folder import RunFolder
+from rlhfjax.training.saved_batches import save_batch
+from rlhfjax.training.trackers import Log
+
+MOST_BATCHES_SAVED = 5
+
+
+def on_host(metrics: Metrics) -> dict[str, float]:
+    return {name: value.item() for name, value in jax.device_get(metrics).items()}
+
+
+def figures(line: Record, names: tuple[str, ...]) -> str:
+    skipped = f"  skipped {line['skipped']}" if line.get("skipped") else ""
+    return "  ".join(f"{name} {line[name]:.3f}" for name in names) + skipped
+
+
+class Journal:
+    def __init__(self, job: Job, folder: RunFolder, track: Log) -> None:
+        self._job, self._folder, self._track = job, folder, track
+        self._watch, self._saved = Watch(vars(job.settings)), 0
+        self._recent: deque[Record] = deque(maxlen=20)
+        for line in folder.lines():
+            self._watch.see(line)
+
+    def record(self, line: Record, samples: list[Record]) -> None:
+        self._folder.log(line, samples)
+        self._track(line["step"], line)
+        if not self._recent and (verdict := self._job.self_check(line)):
+            say(verdict)
+        for diagnosis in self._watch.see(line):
+            say(f"{diagnosis.name} at step {diagnosis.step}. {diagnosis.advice}")
+        if self._saved < MOST_BATCHES_SAVED and (reason := accident(line, self._recent)):
+            self._keep_batch(line["step"], reason)
+        self._recent.append(line)
+
+    def evaluate(self, state: Any) -> Record:
+        metrics = {f"eval_{name}": value for name, value in on_host(self._job.evaluate(state)).items()}
+        self._folder.add_to_last_metrics(metrics)
+        self._track(int(state.step) - 1, metrics)
+        say(figures(metrics, tuple(metrics)))
+        return metrics
+
+    def _keep_batch(self, step: int, reason: str) -> None:
+        order = np.argsort(hosts.from_all(self._job.devices.own_rows(self._job.settings.batch_size)))
+        whole, name = (
+            jax.tree.map(lambda x: x[order], hosts.from_all(to_host(self._job.last_batch))),
+            f"batch-{step}.npz",
+        )
+        self._folder.publish(name, lambda path: save_batch(path, whole) if hosts.is_leader() else None)
+        say(f"Step {step} had {reason}. Its batch is in {self._folder.name}/{name}.")
+        self._saved += 1

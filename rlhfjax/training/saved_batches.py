@@ -1,0 +1,34 @@
+"""The batch of a step that went wrong, kept so that it can be replayed."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import unflatten_dict
+
+from rlhfjax.algorithms import Batch, Rollout
+from rlhfjax.errors import UserError, first_line
+from rlhfjax.models import Prompts, Sequences
+
+
+def save_batch(path: Path, arguments: dict[str, Any]) -> None:
+    arrays = {
+        jax.tree_util.keystr(key, simple=True, separator="."): x for key, x in jax.tree.leaves_with_path(arguments)
+    }
+    with path.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def load_batch(path: str | Path) -> tuple[Any, ...]:
+    """What the step was given, for `algorithm.train_step(state, frozen, *load_batch(path))`."""
+    try:
+        with np.load(path) as file:
+            saved = unflatten_dict({name: jnp.asarray(file[name]) for name in file}, sep=".")
+        if rollout := saved.get("rollout"):
+            absent = {"hidden": None, "kept": None, "values": None}
+            return Rollout(**absent | rollout | {"prompts": Prompts(**rollout["prompts"])}), saved["scores"]
+        return (Batch(**{name: Sequences(**x) if isinstance(x, dict) else x for name, x in saved["batch"].items()}),)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"Cannot read {path} as a saved batch: {first_line(error)}") from error
