@@ -42,7 +42,9 @@ def _parts(batch: Batch, count: int) -> Batch:
 
 def check_padding(function: Function, batches: Batches = None, *, examples: int = EXAMPLES) -> None:
     """No result or gradient depends on what padding holds, NaN included; and no result on its amount or its place."""
-    plain, differentiated = jax.jit(_results_of(function)), jax.jit(partial(with_gradients, _results_of(function)))
+    # XLA may turn a product with a mask into a select, and so hide a NaN that the same code lets through elsewhere.
+    as_written = partial(jax.jit, compiler_options={"xla_disable_hlo_passes": "algsimp"})
+    plain, differentiated = jax.jit(_results_of(function)), as_written(partial(with_gradients, _results_of(function)))
 
     def claim(batch: Batch) -> None:
         mask, (expected, gradients) = batch.mask, differentiated(batch)
