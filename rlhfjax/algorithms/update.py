@@ -46,6 +46,19 @@ def row_count(rows: Rows) -> int:
     return len(jax.tree.leaves(rows)[0])
 
 
+def gathered(rows: Rows, axis_name: str | None) -> Rows:
+    """Those of the global batch."""
+    return rows if axis_name is None else jax.lax.all_gather(rows, axis_name, tiled=True)
+
+
+def own_part(x: jax.Array, axis_name: str | None) -> jax.Array:
+    """This device's share of the last axis."""
+    if axis_name is None:
+        return x
+    size = x.shape[-1] // device_count(axis_name)
+    return jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(axis_name) * size, size, -1)
+
+
 def check_split(devices: int, **sizes: int | None) -> None:
     """Checks that each of the nested sizes, largest first, is a whole number of the next and of rows a device."""
     given = [(f"--{name}-size {size}", size) for name, size in sizes.items() if size is not None]

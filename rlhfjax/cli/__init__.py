@@ -17,6 +17,7 @@ COMMANDS = {
     "sft": "fine-tune on completions, conversations or plain text",
     "reward": "train a reward model on preference pairs",
     "ppo": "train a policy against a reward",
+    "grpo": "train a policy against a reward, comparing responses in groups",
     "kto": "train a policy on completions labelled good or bad",
     "dpo": "train a policy on preference pairs",
     "generate": "sample from a model or a run",

@@ -49,6 +49,7 @@ _COMMANDS: dict[str, tuple[type, Callable[[Any], object]]] = {
     "sft": (training.SFTSettings, training.train_sft),
     "reward": (training.RewardSettings, training.train_reward),
     "ppo": (training.PPOSettings, training.train_ppo),
+    "grpo": (training.GRPOSettings, training.train_grpo),
     "kto": (training.KTOSettings, training.train_kto),
     "dpo": (training.DPOSettings, training.train_dpo),
     "generate": (GenerateFlags, _generate),

@@ -94,7 +94,8 @@ class Source:
         )
         if self.adapter and self.adapter.quantize and storage in ("float32", "checkpoint"):
             storage = self.adapter.quantize
-        small, large = self.adapter.read(self.architecture, shapes) if self.adapter else {}, {}
+        small = self.adapter.read(self.architecture, shapes) if self.adapter else {}
+        large: Params = {}
         for index, (path, wanted) in enumerate(flatten_dict(shapes).items()):
             is_new = path[0] in HEAD_MODULES and (path[0] == "score" or not self.weights.find(path))
             if new_head_key is not None and is_new:

@@ -75,7 +75,7 @@ class WeightReader:
         holders = defaultdict(list)
         for device, index in next(iter(wanted.values())).sharding.addressable_devices_indices_map(shape).items():
             holders[tuple(part.indices(size) for part, size in zip(index, shape, strict=True))].append(device)
-        shards = defaultdict(list)
+        shards: dict[Path, list[jax.Array]] = defaultdict(list)
         for bounds, devices in holders.items():
             for leaf, array in part(tuple(slice(start, stop) for start, stop, _ in bounds)).items():
                 shards[*path[:-1], leaf] += [jax.device_put(array, device) for device in devices]

@@ -59,11 +59,16 @@ class KVCache(NamedTuple):
         return KVCache(layers, self.sight().mask, self.slot + 1)
 
 
+def repeat_cache(cache: Any, times: int) -> Any:
+    """For a pytree of masks, keys, values and scalars."""
+    return jax.tree.map(lambda x: jnp.repeat(x, times, max(x.ndim - 4, 0)) if x.ndim else x, cache)
+
+
 def remember(past: Any, new: Any, sight: Sight) -> Any:
     """`past` with the `new` keys and values at the query's slot; or `new` alone, if there is no past."""
-    if past is None:
+    if past is None or (slot := sight.slot) is None:
         return new
-    return jax.tree.map(lambda old, x: jax.lax.dynamic_update_slice_in_dim(old, x, sight.slot, -2), past, new)
+    return jax.tree.map(lambda old, x: jax.lax.dynamic_update_slice_in_dim(old, x, slot, -2), past, new)
 
 
 def split_heads(x: jax.Array, layout: Layout, heads: int) -> jax.Array:

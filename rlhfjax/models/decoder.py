@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rlhfjax.models.attention import KVCache, Sight
+from rlhfjax.models.attention import KVCache, Sight, repeat_cache
 from rlhfjax.models.layers import INITIAL_WEIGHTS, TransformerConfig
 from rlhfjax.models.layout import Layout, last_cells, positions
 from rlhfjax.models.policy import Budget, Classifier, Params, Policy
@@ -66,6 +66,7 @@ def decoder_policy(network: Any, eos_tokens: tuple[int, ...]) -> Policy:
         logits=lambda params, hidden: output_logits(config, params, hidden),
         prefill=prefill,
         decode=decode,
+        repeat_cache=repeat_cache,
         for_decoding=lambda params: for_decoding(params, config.dtype),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,

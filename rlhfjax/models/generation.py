@@ -1,5 +1,6 @@
 """Sampling responses with a KV cache, on the device from the first token to the last."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -77,6 +78,9 @@ class Prompts(struct.PyTreeNode):
     limits: jax.Array | None = None
     """`[B]`, each row's longest response, up to `max_new_tokens`."""
 
+    def repeated(self, times: int) -> Self:
+        return jax.tree.map(lambda x: jnp.repeat(x, times, 0), self)
+
 
 class Responses(struct.PyTreeNode):
     prompts: Prompts
@@ -129,14 +133,32 @@ def _left_padded(prompts: Prompts) -> Prompts:
     return prompts.replace(tokens=jnp.take_along_axis(prompts.tokens, order, 1), mask=jnp.sort(mask))
 
 
-@partial(jax.jit, static_argnames=("policy", "sampling"))
-def generate(policy: Policy, params: Params, keys: jax.Array, prompts: Prompts, sampling: Sampling) -> Responses:
-    """Samples one response a prompt, and stops as soon as every row has ended. `keys` holds one key a row."""
+@partial(jax.jit, static_argnames=("policy", "sampling", "group"))
+def generate(
+    policy: Policy, params: Params, keys: jax.Array, prompts: Prompts, sampling: Sampling, group: int = 1
+) -> Responses:
+    """Samples one response a row, and stops as soon as every row has ended. `keys` holds one key a row.
+
+    If each prompt stands in a `group` of adjacent rows, a device prefills it once.
+    """
     params = policy.for_decoding(params)
-    return by_shard(lambda rows: _generate(policy, params, rows[0], rows[1], sampling), (keys, prompts))
+    return by_shard(lambda rows: _generate(policy, params, rows[0], rows[1], sampling, group), (keys, prompts))
 
 
-def _generate(policy: Policy, params: Params, keys: jax.Array, prompts: Prompts, sampling: Sampling) -> Responses:
+def _prefill(policy: Policy, params: Params, prompts: Prompts, room: int, group: int) -> tuple[jax.Array, Any]:
+    times = math.gcd(group, len(prompts.tokens))
+    if times == 1 or policy.repeat_cache is None:
+        return policy.prefill(params, prompts.tokens, prompts.mask, room)
+    hidden, cache = policy.prefill(params, prompts.tokens[::times], prompts.mask[::times], room)
+    # A row that is not its group's prompt gets NaN, so that its update is skipped and not silently wrong.
+    tokens = jnp.where(prompts.mask, prompts.tokens, -1)
+    is_copy = (tokens == jnp.repeat(tokens[::times], times, 0)).all(-1, keepdims=True)
+    return jnp.where(is_copy, jnp.repeat(hidden, times, 0), jnp.nan), policy.repeat_cache(cache, times)
+
+
+def _generate(
+    policy: Policy, params: Params, keys: jax.Array, prompts: Prompts, sampling: Sampling, group: int
+) -> Responses:
     prompts = _left_padded(prompts)
     rows, width = prompts.tokens.shape
     check_fits(policy, sampling, width)
@@ -174,7 +196,7 @@ def _generate(policy: Policy, params: Params, keys: jax.Array, prompts: Prompts,
         return draw(out, slot + 1, hidden), slot + 1, cache
 
     with jax.named_scope("prefill"):
-        hidden, cache = policy.prefill(params, prompts.tokens, prompts.mask, longest)
+        hidden, cache = _prefill(policy, params, prompts, longest, group)
     empty = Responses(
         prompts=prompts,
         tokens=jnp.zeros((rows, longest), int),

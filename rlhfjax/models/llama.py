@@ -59,7 +59,8 @@ class Block(nn.Module):
 
         normed = rms_norm(c.epsilon, "attention_norm")(x)
         new = heads("key", c.key_heads, normed), heads("value", c.key_heads, normed)
-        attended = attend(heads("query", c.heads, normed), *remember(past, new, sight), sight)
+        keys, values = remember(past, new, sight)
+        attended = attend(heads("query", c.heads, normed), keys, values, sight)
         x += linear("attention_out", c.hidden_size, layout.flatten(attended))
         normed = rms_norm(c.epsilon, "mlp_norm")(x)
         inner = ACTIVATIONS[c.activation](linear("gate", c.inner_size, normed)) * linear("up", c.inner_size, normed)

@@ -48,6 +48,8 @@ class Policy:
     """(params, cache, tokens `[B]`) -> their hidden `[B, D]`, cache."""
     for_decoding: Callable[[Params], Params] = lambda params: params
     """The same weights, in the type and layout that `prefill`, `decode` and `logits` use during one generation."""
+    repeat_cache: Callable[[Cache, int], Cache] | None = None
+    """(cache, n) -> the cache with each row n times. Without it, every row of a group is prefilled."""
     vocab_size: int
     hidden_size: int
     max_positions: int

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 
-from rlhfjax.models.attention import KeysValues, KVCache, Sight, attend, remember, split_heads
+from rlhfjax.models.attention import KeysValues, KVCache, Sight, attend, remember, repeat_cache, split_heads
 from rlhfjax.models.decoder import init_head, output_logits
 from rlhfjax.models.layers import ACTIVATIONS, Linear, TransformerConfig, embedding, rms_norm, scanned
 from rlhfjax.models.layout import Layout
@@ -151,6 +151,7 @@ def t5_policy(config: T5Config, eos_tokens: tuple[int, ...] = ()) -> Policy:
         logits=lambda params, hidden: output_logits(config, params, hidden * config.output_scale),
         prefill=prefill,
         decode=decode,
+        repeat_cache=repeat_cache,
         for_decoding=lambda params: for_decoding(params, config.dtype),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,

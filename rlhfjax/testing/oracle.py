@@ -128,7 +128,7 @@ def audit_kl_estimator(
 
 
 def audit_advantage_estimator(
-    estimator: Callable[[jax.Array, jax.Array, jax.Array], Any],
+    estimator: Callable[[Any, Any, Any], Any],
     *,
     value_error: float = 1.0,
     vocab_size: int = 3,

@@ -4,7 +4,8 @@ from rlhfjax.training.batches import encode_batch
 from rlhfjax.training.classifier_reward import ClassifierReward
 from rlhfjax.training.offline import train_dpo, train_kto, train_reward, train_sft
 from rlhfjax.training.offline_settings import DPOSettings, KTOSettings, RewardSettings, SFTSettings
-from rlhfjax.training.ppo import PPOSettings, train_ppo
+from rlhfjax.training.online import train_grpo, train_ppo
+from rlhfjax.training.online_settings import GRPOSettings, PPOSettings
 from rlhfjax.training.report import write_report
 from rlhfjax.training.runtime import enable_compilation_cache
 from rlhfjax.training.sampling import GenerateSettings, generate_text
@@ -14,6 +15,7 @@ from rlhfjax.training.text import decode_rollout, encode_prompts
 __all__ = [
     "ClassifierReward",
     "DPOSettings",
+    "GRPOSettings",
     "GenerateSettings",
     "KTOSettings",
     "PPOSettings",
@@ -26,6 +28,7 @@ __all__ = [
     "generate_text",
     "load_batch",
     "train_dpo",
+    "train_grpo",
     "train_kto",
     "train_ppo",
     "train_reward",

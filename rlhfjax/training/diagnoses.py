@@ -88,11 +88,12 @@ def _length_collapse(w: Watch) -> str | None:
 
 
 def _constant_rewards(w: Watch) -> str | None:
-    if not all(std <= 1e-6 * abs(mean) for std, mean in zip(w.last("reward_std", 3), w.last("reward", 3), strict=True)):
+    spread = "group_reward_std" if "group_reward_std" in w.latest[-1] else "reward_std"
+    if not all(std <= 1e-6 * abs(mean) for std, mean in zip(w.last(spread, 3), w.last("reward", 3), strict=True)):
         return None
     return (
-        "For three steps every response got the same reward, so there is nothing to learn from. The reward is too "
-        "hard or too easy, or ignores the response. Check --reward and --reward-label, or raise --temperature."
+        "For three steps the responses that are compared all got one reward, so nothing can be learnt. The reward is "
+        "too hard or too easy, or ignores the response. Check --reward and --reward-label, or raise --temperature."
     )
 
 

@@ -29,6 +29,7 @@ def load_batch(path: str | Path) -> tuple[Any, ...]:
         if rollout := saved.get("rollout"):
             absent = {"hidden": None, "kept": None, "values": None}
             return Rollout(**absent | rollout | {"prompts": Prompts(**rollout["prompts"])}), saved["scores"]
-        return (Batch(**{name: Sequences(**x) if isinstance(x, dict) else x for name, x in saved["batch"].items()}),)
+        fields: Any = {name: Sequences(**x) if isinstance(x, dict) else x for name, x in saved["batch"].items()}
+        return (Batch(**fields),)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"Cannot read {path} as a saved batch: {first_line(error)}") from error

@@ -1,6 +1,7 @@
 """Sending each step's metrics to TensorBoard or Weights & Biases too."""
 
 import importlib.util
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -54,7 +55,7 @@ def _wandb(folder: Path, config: dict[str, Any], start: int) -> Iterator[Log]:
 def tracking(names: Sequence[str], folder: Path, config: dict[str, Any], start: int) -> Iterator[Log]:
     def log(step: int, metrics: dict[str, float]) -> None:
         for send in senders:
-            send(step, {name: value for name, value in metrics.items() if name != "step"})
+            send(step, {name: value for name, value in metrics.items() if name != "step" and math.isfinite(value)})
 
     with ExitStack() as stack:
         trackers = {"tensorboard": _tensorboard, "wandb": _wandb}

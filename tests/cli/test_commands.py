@@ -69,6 +69,17 @@ def test_a_mistake_gets_one_message_before_anything_is_compiled_or_written(ppo, 
     assert not Path("run").exists()
 
 
+def test_grpo_gives_each_prompt_a_group_and_learns(ppo, tiny_model):
+    flags = "--data prompts.jsonl --eval-data prompts.jsonl --reward length.py:reward --out run --max-new-tokens 4"
+    command = ["grpo", "--model", str(tiny_model), *flags.split(), "--learning-rate", "0.02", "--batch-size", "16"]
+    assert main([*command, "--group-size", "5"]) == 2
+    assert main([*command, "--epochs", "20"]) == 0
+    lines, samples = (read_jsonl(Path("run") / name) for name in ("metrics.jsonl", "samples.jsonl"))
+    assert (len(lines), lines[0]["value_loss"], len({sample["prompt"] for sample in samples[:8]})) == (20, None, 1)
+    assert lines[-1]["eval_reward"] > lines[0]["reward"] + 2
+    assert not Path("run/model/value_head.safetensors").exists()
+
+
 def test_none_and_trls_spellings():
     settings = parse(PPOSettings, "ppo", [*REQUIRED, "--kl-target", "none", "--kl-penalty", "full"])
     assert (settings.kl_target, settings.kl_penalty) == (None, "exact")

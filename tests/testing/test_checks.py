@@ -125,6 +125,10 @@ OURS = {
         )
         for name in ("bradley_terry_loss", "dpo_loss")
     },
+    **{
+        name: (lambda b, _=None, name=name: getattr(rl, name)(b.rewards, mask=b.mask), (), False)
+        for name in ("group_advantages", "leave_one_out_advantages")
+    },
     "kto_loss": (kto, ("mismatched_logratios",), False),
 }
 # These take no mask, or are covered inside another.

@@ -13,7 +13,7 @@ from rlhfjax.cli import main
 from rlhfjax.errors import UserError
 from rlhfjax.hub import load_policy
 from rlhfjax.models import Sampling
-from rlhfjax.training import ppo
+from rlhfjax.training import online
 from rlhfjax.training.job import Job
 from tests.tiny import EOS, flat
 
@@ -90,7 +90,7 @@ def test_a_llama_reward_adapter_scores_as_its_merged_weights_do(tiny_family, tmp
 def test_the_self_check_names_a_sampler_that_disagrees_and_a_wrong_reference(
     tiny_model, tmp_path, monkeypatch, capsys, one_device
 ):
-    load, fresh_state = ppo.load_model, Job.fresh_state
+    load, fresh_state = online.load_model, Job.fresh_state
 
     def with_faulty_decoding(*arguments):
         model, params = load(*arguments)
@@ -105,7 +105,7 @@ def test_the_self_check_names_a_sampler_that_disagrees_and_a_wrong_reference(
         job.frozen = jax.tree.map(lambda x: 1.5 * x, job.frozen)
         return state
 
-    monkeypatch.setattr(ppo, "load_model", with_faulty_decoding)
+    monkeypatch.setattr(online, "load_model", with_faulty_decoding)
     monkeypatch.setattr(Job, "fresh_state", with_other_reference)
     train_ppo(tiny_model, tmp_path / "ppo")
     said = capsys.readouterr().err

@@ -15,7 +15,7 @@ from rlhfjax.algorithms import make_ppo, make_sft
 from rlhfjax.cli import main
 from rlhfjax.errors import UserError
 from rlhfjax.hub import load_policy
-from rlhfjax.training import charts, ppo
+from rlhfjax.training import charts, online
 from rlhfjax.training.diagnoses import diagnose
 from tests.tiny import read_jsonl
 
@@ -82,7 +82,7 @@ def test_a_sampler_with_a_hidden_preference_gives_a_negative_kl(run_ppo, fired, 
             honest, rollout=lambda *a: (r := honest.rollout(*a)).replace(tokens=0 * r.tokens + 5)
         )
 
-    monkeypatch.setattr(ppo, "make_ppo", make_with_edited_tokens)
+    monkeypatch.setattr(online, "make_ppo", make_with_edited_tokens)
     run_ppo(steps=12, reward=lambda _, responses: np.arange(len(responses)), ratio_threshold=None)
     fired("Negative KL")
 

@@ -89,7 +89,8 @@ class Program:
                 scope = re.search(r'op_name="[^"]*?(\w+)\)*/while"', instruction.rest)
                 named = (scope[1],) if scope and scope[1] in self._open_loops else ()
                 turns = self._open_loops[named[0]] if named else self._turns(instruction)
-                yield from self._walk(instruction.attribute("body"), times * turns, loops + named)
+                for part in ("condition", "body"):
+                    yield from self._walk(instruction.attribute(part), times * turns, loops + named)
                 continue
             links = ["calls", "branch_computations", "true_computation", "false_computation"]
             links += ["to_apply"] * (instruction.opcode == "call")

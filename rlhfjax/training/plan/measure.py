@@ -10,9 +10,9 @@ from jax.sharding import Mesh
 
 from rlhfjax.algorithms.update import check_split
 from rlhfjax.training.offline_settings import KTOSettings
+from rlhfjax.training.online_settings import PPOSettings
 from rlhfjax.training.plan.hlo import Program
 from rlhfjax.training.plan.programs import kto_programs, ppo_programs
-from rlhfjax.training.ppo import PPOSettings
 
 Plan = dict[str, Any]
 

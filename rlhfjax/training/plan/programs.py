@@ -20,8 +20,9 @@ from rlhfjax.training.classifier_reward import rows_a_device, sharded_scorer, wi
 from rlhfjax.training.loading import storage
 from rlhfjax.training.offline import longest_sequence
 from rlhfjax.training.offline_settings import KTOSettings
+from rlhfjax.training.online import with_faster_value_head
+from rlhfjax.training.online_settings import PPOSettings
 from rlhfjax.training.optimizer import make_optimizer, make_schedule
-from rlhfjax.training.ppo import PPOSettings, with_faster_value_head
 from rlhfjax.training.rewards import is_function
 
 

@@ -1,4 +1,4 @@
-"""PPO's settings. Defaults are those of TRL 0.11.4."""
+"""The settings that PPO and GRPO share. Defaults are those of TRL 0.11.4."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -12,7 +12,7 @@ TRL_SPELLINGS = {"kl": "k1", "mse": "k2", "full": "exact"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(Sampling, UpdateConfig):
+class OnlineConfig(Sampling, UpdateConfig):
     minibatch_size: int | None = None
     """Rows an update, over all devices; none takes the whole batch."""
     ppo_epochs: int = 4
@@ -27,34 +27,14 @@ class PPOConfig(Sampling, UpdateConfig):
     kl_horizon: float = 10_000.0
     """The rows over which the weight can change by about a fifth."""
 
-    gamma: float = 1.0
-    """The discount."""
-    lam: float = 0.95
-    """GAE's lambda."""
     clip: float = 0.2
     """How far the probability ratio may move from 1."""
     dual_clip: float | None = None
     """Caps the ratio where the advantage is negative."""
-    value_clip: float | None = 0.2
-    """How far a value may move from the rollout's."""
-    value_coef: float = 0.1
-    """The weight of the value loss."""
     entropy_coef: float = 0.0
     """The weight of the entropy bonus."""
-
     missing_eos_penalty: float = 0.0
     """Taken from the score of a response that reached its limit without ending."""
-    center_scores: bool = False
-    """Subtract the running mean of the scores."""
-    scale_scores: bool = False
-    """Divide by the running standard deviation of the scores."""
-    score_clip: float | None = None
-    """Clip scores to plus or minus this, after centring and scaling."""
-    whiten_rewards: bool = False
-    """Scale per-token rewards to variance 1 about their mean."""
-    whiten_advantages: bool = True
-    """Shift and scale advantages to mean 0 and variance 1."""
-
     early_stop_kl: float | None = None
     """Drop a rollout's remaining updates once a minibatch's approx_kl passes this."""
     ratio_threshold: float | None = 10.0
@@ -63,14 +43,17 @@ class PPOConfig(Sampling, UpdateConfig):
     token_kl: bool = False
     """Also return each token's penalised KL, `[B, T]`, among the metrics."""
 
+    @property
+    def responses_a_prompt(self) -> int:
+        return 1
+
     def __post_init__(self) -> None:
         Sampling.__post_init__(self)
         UpdateConfig.__post_init__(self)
         require(self.temperature > 0, "--temperature must be above 0 in training: greedy choices have no gradient.")
         require_positive(self, "minibatch_size", "ppo_epochs", "kl_target", "kl_horizon", "clip")
-        require_positive(self, "value_clip", "score_clip", "early_stop_kl")
-        require_not_negative(self, "kl_coef", "value_coef", "entropy_coef", "missing_eos_penalty")
-        require_between(self, 0, 1, "gamma", "lam")
+        require_positive(self, "early_stop_kl")
+        require_not_negative(self, "kl_coef", "entropy_coef", "missing_eos_penalty")
         require_between(self, 1, float("inf"), "dual_clip", "ratio_threshold")
         known = get_args(KLPenalty)
         require(self.kl_penalty in known, f"--kl-penalty must be one of {', '.join(known)}, not {self.kl_penalty!r}.")

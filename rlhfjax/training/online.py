@@ -1,68 +1,40 @@
-"""A PPO run: prompts from a table, a rollout, a reward on its text, and the step."""
+"""A PPO or GRPO run: prompts from a table, a rollout, a reward on its text, and the step."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import optax
 
-from rlhfjax.algorithms import PPOConfig, PPOState, Rollout, make_ppo
+from rlhfjax.algorithms import Rollout, make_grpo, make_ppo
+from rlhfjax.algorithms.online import OnlineState
 from rlhfjax.algorithms.state import Metrics
+from rlhfjax.algorithms.update import check_split
 from rlhfjax.data.order import batch_rows, single_pass
-from rlhfjax.data.prompts import KeepPrompt, PromptEncoder
+from rlhfjax.data.prompts import PromptEncoder
 from rlhfjax.data.rendering import Renderer
-from rlhfjax.errors import require_between, require_positive
 from rlhfjax.models.generation import check_fits
 from rlhfjax.training.hosts import from_all, together
 from rlhfjax.training.job import Job, Record
 from rlhfjax.training.loading import load_model
 from rlhfjax.training.loop import run
-from rlhfjax.training.rewards import Reward, RewardSource
+from rlhfjax.training.online_settings import GRPOSettings, OnlineSettings, PPOSettings
+from rlhfjax.training.rewards import Reward
 from rlhfjax.training.runtime import Devices
 from rlhfjax.training.self_check import check_rollout
-from rlhfjax.training.settings import RunSettings
 from rlhfjax.training.text import decode_rollout, padded_prompts, token_texts
 
 SAMPLES_LOGGED = 8
 
 
-@dataclass(frozen=True, kw_only=True)
-class PPOSettings(PPOConfig, RunSettings):
-    """Train a policy with PPO, against a classifier or a Python function."""
-
-    command: ClassVar[str] = "ppo"
-    usual_rate: ClassVar[float] = 1.41e-5
-
-    reward: RewardSource
-    """A classifier (hub name, folder or reward run), or file.py:function."""
-    reward_label: str | None = None
-    """The classifier's label whose logit is the score."""
-    batch_size: int = 128
-    """Rows a rollout, over all devices."""
-    max_prompt_tokens: int = 128
-    """Longer prompts are cut."""
-    keep_prompt: KeepPrompt = "auto"
-    """Which end of a long prompt stays. auto keeps the start for T5 or a column named text, and otherwise the end."""
-    chat: bool = False
-    """Send each plain prompt as a user's message, through the chat template."""
-    shortest_limit: int | None = None
-    """Give each row its own length limit, drawn evenly from this up to --max-new-tokens."""
-
-    token_kl: bool = True
-    """Log the KL of each token of the samples."""
-    value_rate_multiple: float | None = None
-    """The value head's learning rate, as a multiple of the policy's; none takes 10, or less above a rate of 1e-4."""
-
-    def __post_init__(self) -> None:
-        PPOConfig.__post_init__(self)
-        RunSettings.__post_init__(self)
-        require_positive(self, "max_prompt_tokens", "value_rate_multiple")
-        require_between(self, 1, self.max_new_tokens, "shortest_limit")
-
-
 def train_ppo(settings: PPOSettings) -> list[Record]:
     """Runs or resumes PPO in `settings.out`, and returns the lines of its metrics.jsonl."""
-    return run(settings, _PPOJob)
+    return run(settings, lambda s: _OnlineJob(s, make_ppo))
+
+
+def train_grpo(settings: GRPOSettings) -> list[Record]:
+    """Runs or resumes GRPO in `settings.out`, and returns the lines of its metrics.jsonl."""
+    return run(settings, lambda s: _OnlineJob(s, make_grpo))
 
 
 def with_faster_value_head(optimizer: optax.GradientTransformation, s: PPOSettings) -> optax.GradientTransformation:
@@ -71,11 +43,12 @@ def with_faster_value_head(optimizer: optax.GradientTransformation, s: PPOSettin
     return optax.chain(optimizer, optax.masked(optax.scale(multiple), {"model": False, "value_head": True}))
 
 
-class _PPOJob(Job):
+class _OnlineJob(Job):
     headline = ("reward", "kl")
-    settings: PPOSettings
+    settings: OnlineSettings
 
-    def __init__(self, s: PPOSettings) -> None:
+    def __init__(self, s: OnlineSettings, make: Callable[..., Any]) -> None:
+        check_split(1, batch=s.batch_size, group=s.responses_a_prompt)
         self.devices = Devices(s.mesh)
         self.devices.check(s.batch_size, minibatch=s.minibatch_size, microbatch=s.microbatch_size)
         model, params = load_model(s, self.devices.mesh)
@@ -89,13 +62,15 @@ class _PPOJob(Job):
             s.reward, s.reward_label, self._encoder.other_columns.values(), mesh, " " * model.config.is_encoder_decoder
         )
         self.digests |= self._reward.digests
-        self.build(make_ppo, s, s.ppo_epochs * s.batch_size // (s.minibatch_size or s.batch_size))
+        self.build(make, s, s.ppo_epochs * s.batch_size // (s.minibatch_size or s.batch_size))
 
     def optimizer(self) -> optax.GradientTransformation:
-        return with_faster_value_head(super().optimizer(), self.settings)
+        plain, s = super().optimizer(), self.settings
+        return with_faster_value_head(plain, s) if isinstance(s, PPOSettings) else plain
 
-    def step(self, state: PPOState, step: int) -> tuple[PPOState, Metrics, list[Record]]:
-        rows = batch_rows(len(self.tables["train"]), self.settings.batch_size, self.settings.seed, step)
+    def step(self, state: OnlineState, step: int) -> tuple[OnlineState, Metrics, list[Record]]:
+        s, group = self.settings, self.settings.responses_a_prompt
+        rows = batch_rows(len(self.tables["train"]), s.batch_size // group, s.seed, step).repeat(group)
         rollout, scores, samples = self._play(state, "train", rows, step)
         state, metrics = self.algorithm.train_step(state, self.frozen, rollout, scores)
         self.last_batch = {"rollout": rollout.replace(hidden=None), "scores": scores}
@@ -108,14 +83,16 @@ class _PPOJob(Job):
                     "kl": [round(x, 3) if np.isfinite(x) else None for x in row[: len(pieces)].tolist()],
                 }
         truncated = from_all(np.array([self._reward.truncated])).sum()
-        return state, {**metrics, "reward_truncated": truncated}, samples
+        of_value_head = dict.fromkeys(("value_loss", "explained_variance"), np.float32("nan"))  # null without one
+        return state, {**of_value_head, **metrics, "reward_truncated": truncated}, samples
 
     def self_check(self, line: Record) -> str:
         return check_rollout(line, self.settings, self.settings.dtype)
 
-    def evaluate(self, state: PPOState) -> Metrics:
-        scores = []
-        for i, (rows, real) in enumerate(single_pass(len(self.tables["eval"]), self.settings.batch_size)):
+    def evaluate(self, state: OnlineState) -> Metrics:
+        scores, group = [], self.settings.responses_a_prompt
+        for i, prompts in enumerate(single_pass(len(self.tables["eval"]), self.settings.batch_size // group)):
+            rows, real = (x.repeat(group) for x in prompts)
             # The batch's number stands in for the step, so that every evaluation draws the same random numbers.
             own = self._play(state.replace(step=state.step * 0 + i), "eval", rows, i)[1]
             every, is_real = from_all((own, real[self.devices.own_rows(len(rows))]))
@@ -123,7 +100,7 @@ class _PPOJob(Job):
         return {"reward": np.concatenate(scores).mean()}
 
     def _play(
-        self, state: PPOState, split: str, rows: np.ndarray, step: int
+        self, state: OnlineState, split: str, rows: np.ndarray, step: int
     ) -> tuple[Rollout, np.ndarray, list[Record]]:
         s, own = self.settings, self.devices.own_rows(len(rows))
         batch = self.tables[split].take(rows[own])

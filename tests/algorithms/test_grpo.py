@@ -1,0 +1,112 @@
+"""Group advantages against numpy, and the GRPO step against a plain loop and across devices."""
+
+import dataclasses
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from numpy.testing import assert_allclose, assert_array_equal
+
+import rlhfjax as rl
+from rlhfjax import testing
+from rlhfjax.algorithms import Frozen, GRPOConfig, make_grpo
+from rlhfjax.errors import UserError
+from rlhfjax.hub import load_policy
+from rlhfjax.models import Sampling, generate
+from rlhfjax.parallel import make_mesh, mesh_algorithm, pmap_algorithm
+from tests.tiny import assert_same_gradient, flat, ragged_prompts, recording, tiny_gpt2
+
+GROUP, (POLICY, PARAMS) = 6, tiny_gpt2()
+PROMPTS = ragged_prompts(4).repeated(GROUP)
+SCORES = np.random.default_rng(1).normal(1, 2, 24).astype(np.float32)
+REFERENCE = jax.tree.map(lambda x: 0.9 * x, PARAMS)
+
+
+@given(testing.rollouts())
+def test_advantages_match_numpy(b):
+    found = [rl.group_advantages(b.rewards, mask=b.mask, normalize=n) for n in (True, False)]
+    found = np.stack([*found, rl.leave_one_out_advantages(b.rewards, mask=b.mask)])
+    for row, real in enumerate(b.mask):
+        r = b.rewards[row, real].astype(float)
+        expected = 0
+        if len(r) > 1:
+            others = [np.delete(r, i).mean() for i in range(len(r))]
+            expected = [(r - r.mean()) / (r.std(ddof=1) + 1e-4), r - r.mean(), r - others]
+        assert_allclose(found[:, row, real], expected, atol=1e-5)
+
+
+def test_equal_rewards_give_exactly_zero():
+    scores = np.random.default_rng(0).normal(0, 1000, (5000, 1)).astype(np.float32).repeat(6, 1)
+    assert (scores.mean(-1) != scores[:, 0]).any()
+    for advantages in (rl.group_advantages, rl.leave_one_out_advantages):
+        assert not advantages(scores).any()
+
+
+@cache
+def step(placement=None, group=GROUP, **settings):
+    config = GRPOConfig(max_new_tokens=5, group_size=group, kl_coef=0.3, **settings)
+    grpo = make_grpo(POLICY, recording(optax.sgd(0.1)), config, "d" if placement == "pmap" else None)
+    grpo = {None: lambda x: x, "pmap": pmap_algorithm, "mesh": lambda x: mesh_algorithm(x, make_mesh("fsdp=4"))}[
+        placement
+    ](grpo)
+    state, frozen = grpo.init(jax.random.key(0), PARAMS)[0], Frozen(reference=REFERENCE)
+    rollout = grpo.rollout(state, frozen, ragged_prompts(24 // group).repeated(group))
+    return *grpo.train_step(state, frozen, rollout, SCORES), jax.device_get(rollout)
+
+
+@pytest.mark.parametrize("settings", [{"advantages": "rloo"}, {"kl_as": "loss", "kl_penalty": "k3"}])
+def test_the_gradient_matches_a_plain_loop(settings):
+    state, _, rollout = step(**settings)
+    assert set(state.params) == {"model"}
+    tokens, mask = np.concatenate([rollout.prompts.tokens, rollout.tokens], 1), rollout.mask
+    real = np.concatenate([rollout.prompts.mask, mask], 1)
+
+    def logprobs(params):
+        logits = POLICY.logits(params, POLICY.hidden(params, tokens, real, jnp.arange(tokens.size), 1, None))
+        logits = logits.reshape(24, 10, -1)[:, 4:-1]
+        return -optax.softmax_cross_entropy_with_integer_labels(logits, rollout.tokens) * mask
+
+    def loss(params):
+        new, ref = logprobs(params), logprobs(REFERENCE)
+        if "kl_as" in settings:
+            r = SCORES.reshape(-1, GROUP)
+            advantages = (r - r.mean(1, keepdims=True)) / (r.std(1, ddof=1, keepdims=True) + 1e-4)
+            return (-advantages.reshape(-1, 1) * new + 0.3 * (jnp.exp(ref - new) - 1 - (ref - new))).sum() / mask.sum()
+        r = jax.lax.stop_gradient(SCORES - 0.3 * (new - ref).sum(1)).reshape(-1, GROUP)
+        return -((r - (r.sum(1, keepdims=True) - r) / (GROUP - 1)).reshape(-1, 1) * new).sum() / mask.sum()
+
+    assert_same_gradient(jax.jit(jax.grad(loss))(PARAMS), state.opt_state[0])
+
+
+@pytest.mark.parametrize("placement", ["pmap", pytest.param("mesh", marks=pytest.mark.slow)])
+def test_groups_of_8_may_span_devices_of_6_rows(placement):
+    (one, one_metrics, one_rollout), (four, metrics, rollout) = step(group=8), step(placement, group=8)
+    assert_array_equal(rollout.tokens, one_rollout.tokens)
+    assert_same_gradient(one.opt_state[0], four.opt_state[0])
+    assert_allclose(flat(metrics), flat(one_metrics), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
+def test_a_groups_prompt_is_prefilled_once_with_the_same_samples(family, tiny_family):
+    (model, params), prefilled = load_policy(tiny_family(family)), []
+    plain = model.network
+    policy = dataclasses.replace(
+        plain, prefill=lambda p, tokens, *a: prefilled.append(len(tokens)) or plain.prefill(p, tokens, *a)
+    )
+    keys, sampling = jax.random.split(jax.random.key(0), 24), Sampling(max_new_tokens=3)
+    apart, shared = (generate(policy, params, keys, PROMPTS, sampling, group) for group in (1, GROUP))
+    assert prefilled == [24, 4]
+    assert_array_equal(shared.tokens, apart.tokens)
+    assert_allclose(shared.logprobs, apart.logprobs, atol=1e-5)
+    assert np.isnan(generate(policy, params, keys, ragged_prompts(24), sampling, GROUP).logprobs[1, 0])
+
+
+def test_what_would_not_work_is_refused():
+    with pytest.raises(UserError, match="k1 has no expected gradient"):
+        GRPOConfig(kl_as="loss")
+    with pytest.raises(UserError, match="--group-size must be 2 or more"):
+        GRPOConfig(group_size=1)
