@@ -10,6 +10,8 @@ from jax.typing import ArrayLike
 
 from rlhfjax.core._inputs import as_float, as_mask, assert_scalars
 
+TABLE_ROWS = 256
+
 
 def policy_logits(
     logits: ArrayLike, temperature: ArrayLike, allowed: ArrayLike | None = None, mask: ArrayLike | None = None
@@ -26,7 +28,8 @@ def policy_logits(
 
     # Shift before dividing: GPT-2's logits lie near -100, and a low temperature would magnify their rounding.
     greedy = jnp.asarray(temperature) == 0
-    out_of_play = jnp.where(greedy, ~_is_token(logits, logits.argmax(-1)), logits == -jnp.inf)
+    likeliest = jax.lax.cond(greedy, partial(jnp.argmax, axis=-1), lambda x: jnp.zeros(x.shape[:-1], int), logits)
+    out_of_play = jnp.where(greedy, ~_is_token(logits, likeliest), logits == -jnp.inf)
     tempered = jnp.where(out_of_play, 0, logits - largest) / jnp.where(greedy, 1, temperature)
     return jnp.where(out_of_play, -jnp.inf, tempered)
 
@@ -43,6 +46,21 @@ def _is_token(logits: jax.Array, tokens: jax.Array) -> jax.Array:
 def _logprob(logits: jax.Array, tokens: jax.Array) -> jax.Array:
     # A select rather than a gather: its gradient fuses with the softmax's, where a gather's is a scatter.
     return jnp.where(_is_token(logits, tokens), logits, 0).sum(-1) - log_partition(logits)
+
+
+def _draw(key: jax.Array, logits: jax.Array) -> jax.Array:
+    """From `policy_logits`. A large vocabulary is a table: drawing a column and then a row needs far less noise.
+
+    Inverting the cumulative sum would need less still, but there rounding in any likelier token changes the result.
+    """
+    *batch, size = logits.shape
+    if size <= 4 * TABLE_ROWS:
+        return jax.random.categorical(key, logits)
+    padded = jnp.pad(logits, [(0, 0)] * len(batch) + [(0, -size % TABLE_ROWS)], constant_values=-jnp.inf)
+    table, (column_key, row_key) = padded.reshape(*batch, TABLE_ROWS, -1), jax.random.split(key)
+    column = jax.random.categorical(column_key, jnp.log(jnp.exp(table).sum(-2)))
+    row = jax.random.categorical(row_key, jnp.take_along_axis(table, column[..., None, None], -1)[..., 0])
+    return row * table.shape[-1] + column
 
 
 @jax.jit
@@ -165,7 +183,7 @@ def sample_tokens(
     allowed = allowed_tokens(logits, temperature=temperature, top_k=top_k, top_p=top_p, allowed=allowed)
     logits = policy_logits(logits, temperature, allowed)
     chex.assert_shape(key, logits.shape[:-1][: key.ndim], custom_message="one key, or one a row")
-    draw = jax.random.categorical
+    draw = _draw
     for _ in range(key.ndim):
         draw = jax.vmap(draw)
     tokens = draw(key, logits)

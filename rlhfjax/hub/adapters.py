@@ -130,7 +130,7 @@ def write_adapter(folder: pathlib.Path, architecture: Architecture, params: Para
     }
     (folder / ADAPTER_CONFIG).write_text(json.dumps(options, indent=2) + "\n")
     codes = {x.dtype.name for path, x in flatten_dict(params).items() if path[-1] == "codes"}
-    quantize = "nf4" if "uint8" in codes else "int8" if codes else None
+    quantize = "nf4" if "uint8" in codes else "int8" if "int8" in codes else None
     (folder / BASE_STORAGE).write_text(json.dumps({"quantize": quantize}) + "\n")
     contiguous = {PREFIX + name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     save_file(contiguous, folder / ADAPTER_WEIGHTS, {"format": "pt"})

@@ -25,7 +25,9 @@ def stored_shapes(
 ) -> dict[Path, Any]:
     """The shape, type and place of each array that holds a weight. `narrow` is the checkpoint's own type."""
     storage = storage if in_blocks(path) and path[-1] == "kernel" else "float32"
-    arrays = {path[-1]: (shape, narrow if storage == "checkpoint" else np.float32)}
+    arrays: dict[str, Any] = {path[-1]: (shape, narrow if storage == "checkpoint" else np.float32)}
+    if storage == "checkpoint" and narrow == jnp.bfloat16:
+        arrays = {"codes": (shape, np.uint16)}
     if storage == "nf4" or storage == "int8":
         arrays = quantized_shapes(shape, storage)
     # Codes are cut where their scales are, so that no block is split.
@@ -65,6 +67,8 @@ class WeightReader:
             weight = weight.T if transposed else weight
             if path in wanted:
                 return {path[-1]: np.asarray(weight, wanted[path].dtype)}
+            if storage == "checkpoint":
+                return {"codes": np.asarray(weight, jnp.bfloat16).view(np.uint16)}
             return quantize(weight, cast(Quantization, storage))
 
         def part(index: tuple[slice, ...]) -> dict[str, np.ndarray]:

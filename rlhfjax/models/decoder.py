@@ -13,7 +13,9 @@ from rlhfjax.models.attention import KVCache, Sight, repeat_cache
 from rlhfjax.models.layers import INITIAL_WEIGHTS, TransformerConfig
 from rlhfjax.models.layout import Layout, last_cells, positions
 from rlhfjax.models.policy import Budget, Classifier, Params, Policy
-from rlhfjax.models.sharding import constrain, for_decoding
+from rlhfjax.models.sharding import constrain, for_decoding, platform
+
+FEW_ROWS = 64
 
 
 def sight_and_positions(layout: Layout, cache: KVCache | None) -> tuple[Sight, jax.Array]:
@@ -35,6 +37,9 @@ def init_head(key: jax.Array, config: TransformerConfig, labels: int | None) -> 
 def output_logits(config: TransformerConfig, params: Params, hidden: jax.Array) -> jax.Array:
     # Float32 whatever the compute type: near -100, where GPT-2's logits lie, bfloat16 has steps of 0.5.
     projection = params["tokens" if config.tied else "output"]["embedding"]
+    if platform() == "cpu" and len(hidden) <= FEW_ROWS:
+        # A CPU repacks a product's right side, so that should be the small one. Barriers keep XLA from swapping back.
+        return jax.lax.optimization_barrier(projection @ jax.lax.optimization_barrier(hidden.T)).T
     return constrain(jnp.einsum("kd,vd->kv", constrain(hidden), projection), "vocab")
 
 

@@ -50,9 +50,14 @@ def quantized_shapes(shape: tuple[int, ...], kind: Quantization) -> dict[str, tu
 
 
 def dequantize(module: Mapping[str, Any]) -> jax.Array:
-    """The kernel `[..., in, out]` of a module, however it is stored."""
+    """The kernel `[..., in, out]` of a module, however it is stored.
+
+    Codes with no scales are the bits of bfloat16. Given that type itself, XLA's CPU backend widens every layer at once.
+    """
     if "kernel" in module:
         return module["kernel"]
+    if "scales" not in module:
+        return jax.lax.bitcast_convert_type(module["codes"], jnp.bfloat16)
     codes, scales = jnp.asarray(module["codes"]), module["scales"]
     if codes.dtype == jnp.uint8:
         codes = _level(codes[..., None, :] >> jnp.array([[0], [4]], jnp.uint8))

@@ -21,6 +21,8 @@ from rlhfjax.parallel import make_mesh, mesh_algorithm, own_rows, pmap_algorithm
 from rlhfjax.parallel.rows import flat_mesh
 
 Algorithm = TypeVar("Algorithm", bound=Any)
+# M_MMAP_MAX and M_TRIM_THRESHOLD: in a run, and otherwise.
+MALLOC_OPTIONS = {-4: (0, 65536), -1: (-1, 2**17)}
 
 
 def enable_compilation_cache() -> None:
@@ -35,20 +37,31 @@ def enable_compilation_cache() -> None:
         compilation_cache.reset_cache()
 
 
+def _glibc(function: str, *arguments: int) -> None:
+    with suppress(OSError, AttributeError):
+        getattr(ctypes.CDLL("libc.so.6"), function)(*arguments)
+
+
 @contextmanager
-def releasing_compiler_memory() -> Iterator[None]:
-    """glibc keeps the hundreds of megabytes that a compilation frees, unless it is asked to return them."""
+def tuned_allocator() -> Iterator[None]:
+    """glibc has it the wrong way round for us: it returns what each step frees, and keeps what a compilation does.
+
+    A step on a CPU would then spend a fifth of its time in page faults, on memory that it had a moment before.
+    """
 
     def release(event: str, duration_secs: float, **_: Any) -> None:
         if event.endswith("backend_compile_duration") and duration_secs > 0.2:
-            with suppress(OSError, AttributeError):
-                ctypes.CDLL("libc.so.6").malloc_trim(0)
+            _glibc("malloc_trim", 0)
 
     jax.monitoring.register_event_duration_secs_listener(release)
+    for option, (value, _) in MALLOC_OPTIONS.items() if jax.default_backend() == "cpu" else ():
+        _glibc("mallopt", option, value)
     try:
         yield
     finally:
         jax.monitoring.unregister_event_duration_listener(release)
+        for option, (_, usual) in MALLOC_OPTIONS.items() if jax.default_backend() == "cpu" else ():
+            _glibc("mallopt", option, usual)
 
 
 class Devices:

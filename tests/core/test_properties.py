@@ -161,6 +161,15 @@ def test_sample_frequencies_follow_the_distribution():
     assert_allclose(np.bincount(tokens, minlength=4) / 40_000, [*softmax(logits[:3] / 2), 0], atol=0.01)
 
 
+def test_a_large_vocabulary_is_sampled_in_two_stages_with_the_same_frequencies():
+    likely, probs = [0, 5, 6, 700, 1099], [0.4, 0.3, 0.15, 0.1, 0.05]  # 0, 5 and 700 share a column
+    logits = np.full(1100, -np.inf, np.float32)
+    logits[likely] = np.log(probs)
+    tokens, logprobs = rl.sample_tokens(jax.random.key(0), np.tile(logits, (10_000, 1)))
+    assert_allclose(np.bincount(tokens, minlength=1100) / 10_000, np.exp(logits), atol=0.015)
+    assert_allclose(logprobs, logits[np.asarray(tokens)], atol=1e-6)
+
+
 def test_a_row_with_its_own_key_does_not_depend_on_its_batch():
     keys, logits = jax.random.split(jax.random.PRNGKey(0), 16), np.zeros((16, 50))
     together, _ = rl.sample_tokens(keys, logits)

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from rlhfjax.errors import UserError
 from rlhfjax.hub import export, export_model, files, load_classifier, load_policy
+from rlhfjax.models.quantization import dequantize
 from tests.tiny import edit_json, flat
 
 
@@ -37,7 +38,9 @@ def test_shards_in_bfloat16_without_the_prefix(tiny_model, folder):
     (folder / files.WEIGHTS_INDEX).write_text(json.dumps({"weight_map": homes}))
     loaded = flat(load_policy(folder)[1])
     assert loaded.dtype == np.float32
-    assert load_policy(folder, storage="checkpoint")[1]["block_0"]["up"]["kernel"].dtype == jnp.bfloat16
+    narrow = load_policy(folder, storage="checkpoint")[1]["block_0"]["up"]
+    assert narrow["codes"].dtype.itemsize == 2
+    assert_array_equal(dequantize(narrow), load_policy(folder)[1]["block_0"]["up"]["kernel"])
     assert_array_equal(loaded, flat(load_policy(tiny_model)[1]).astype(jnp.bfloat16).astype(np.float32))
 
 
