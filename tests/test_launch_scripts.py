@@ -13,6 +13,7 @@ STAND_INS = {
     "srun": 'shift; "$@"',
     "python3": '[ "$2" = pip ] && touch "$7/rlhfjax-1-py3-none-any.whl"; true',
     "gcloud": 'for word; do case $word in --command=*) bash -c "${word#--command=}";; esac; done',
+    "setsid": 'shift; "$@"',
     "pip": "true",
 }
 

@@ -67,11 +67,14 @@ class _GRPO(Steps[GRPOConfig]):
         self, state: OnlineState, rollout: Rollout, scores: jax.Array, measured: PerToken
     ) -> tuple[OnlineState, Experience, Metrics]:
         c, mask = self.config, rollout.mask
-        penalised = core.token_rewards(scores, measured["kl"], mask, kl_coef=state.kl_coef * (c.kl_as == "reward"))
         # A group may lie on several devices.
-        rows = gathered((scores.sum(-1), penalised.sum(-1), mask.any(-1)), self.axis_name)
-        raw, totals, real = (x.reshape(-1, c.group_size) for x in rows)
-        advantages = own_part(ADVANTAGES[c.advantages](totals, mask=real).ravel(), self.axis_name)
+        rows = gathered((scores.sum(-1), measured["kl"].sum(-1), mask.any(-1)), self.axis_name)
+        raw, kl, real = (x.reshape(-1, c.group_size) for x in rows)
+        advantages = ADVANTAGES[c.advantages](raw, mask=real)
+        if c.kl_as == "reward":
+            # Never normalised: where scores are equal, that would blow the KL up to full size whatever its weight.
+            advantages -= state.kl_coef * ADVANTAGES["rloo" if c.advantages == "rloo" else "unscaled"](kl, mask=real)
+        advantages = own_part(advantages.ravel(), self.axis_name)
         targets = {"ref_logprobs": measured["ref_logprob"], "kl_coef": jnp.full(len(mask), state.kl_coef)}
         within_groups = jnp.sqrt(variance(core.group_advantages(raw, mask=real, normalize=False), real, None))
         experience = Experience(rollout, jnp.where(mask, advantages[:, None], 0), targets)

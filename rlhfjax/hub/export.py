@@ -36,13 +36,15 @@ def export_model(folder: str | Path, model: Pretrained[Any], params: Params, val
     """
     folder, architecture = Path(folder), ARCHITECTURES[model.config.model_type]
     tensors = _plain_tensors(architecture, params)
-    if jax.process_index():
-        deque(tensors, maxlen=0)  # gathering a sharded weight needs every host
-        return
-    model.tokenizer.save_pretrained(folder)
-    _write_configs(folder, architecture, model)
-    _write_shards(folder, tensors)
-    if value_head is not None:
+    try:
+        if jax.process_index() == 0:
+            model.tokenizer.save_pretrained(folder)
+            _write_configs(folder, architecture, model)
+            _write_shards(folder, tensors)
+    finally:
+        if jax.process_count() > 1:  # gathering a sharded weight needs every host, even one that cannot write
+            deque(tensors, maxlen=0)
+    if value_head is not None and jax.process_index() == 0:
         linear = {"weight": np.array(value_head["kernel"])[None], "bias": np.array(value_head["bias"])[None]}
         save_file(linear, folder / VALUE_HEAD, {"format": "pt"})
 

@@ -49,6 +49,7 @@ class Checkpoint:
 
     def __init__(self, name: str | Path) -> None:
         self.name = str(name)
+        require("://" not in self.name, f"{name}: models are read from folders and the hub. Copy it to a folder first.")
         path = Path(name).expanduser()
         self._local = path.exists() or path.is_absolute() or self.name.startswith(".")
         if not self._local:

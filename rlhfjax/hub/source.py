@@ -15,7 +15,7 @@ from rlhfjax.hub.adapters import Adapter
 from rlhfjax.hub.architectures import ARCHITECTURES
 from rlhfjax.hub.files import ADAPTER_CONFIG, Checkpoint, reading
 from rlhfjax.hub.weights import Storage, WeightReader, stored_shapes
-from rlhfjax.models import weight_shardings
+from rlhfjax.models import place_weights
 from rlhfjax.models.layers import INITIAL_WEIGHTS
 from rlhfjax.models.lora import HEAD_MODULES
 from rlhfjax.models.policy import Params
@@ -105,7 +105,7 @@ class Source:
                 large |= self.weights.read(path, wanted.shape, storage, mesh)
         self.weights.check_all_read()
         placed = unflatten_dict(small)
-        placed = placed if mesh is None else jax.device_put(placed, weight_shardings(placed, mesh))
+        placed = placed if mesh is None else place_weights(placed, mesh)
         return unflatten_dict(flatten_dict(placed) | large)
 
     def outline(self, shapes: Params, storage: Storage, mesh: Mesh) -> Params:

@@ -4,7 +4,7 @@ from rlhfjax.models.generation import Prompts, Responses, Sampling, generate
 from rlhfjax.models.lora import init_lora
 from rlhfjax.models.policy import Budget, Classifier, Policy
 from rlhfjax.models.sequences import Sequences
-from rlhfjax.models.sharding import weight_shardings
+from rlhfjax.models.sharding import place_weights
 
 __all__ = [
     "Budget",
@@ -16,5 +16,5 @@ __all__ = [
     "Sequences",
     "generate",
     "init_lora",
-    "weight_shardings",
+    "place_weights",
 ]

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
@@ -51,8 +52,19 @@ def _names(path: Any) -> tuple[str, ...]:
 
 
 def weight_shardings(params: Params, mesh: Mesh) -> Params:
-    """For `jax.device_put`. Small weights, and those of modules that are unknown here, are replicated."""
+    """Small weights, and those of modules that are unknown here, are replicated."""
     return jax.tree.map_with_path(lambda path, x: weight_sharding(_names(path), x.shape, mesh), params)
+
+
+def place_weights(params: Params, mesh: Mesh) -> Params:
+    """Shards weights that every host has whole. `device_put` would first gather all hosts' copies to compare them."""
+
+    def one(x: jax.Array, sharding: NamedSharding) -> jax.Array:
+        if isinstance(x, jax.Array) and not x.is_fully_addressable:
+            return x
+        return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
+
+    return jax.tree.map(one, params, weight_shardings(params, mesh))
 
 
 def current_mesh() -> AbstractMesh | None:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import jax
@@ -68,6 +68,19 @@ def on_mesh(function: Callable[..., Any], mesh: Mesh, state_shardings: Any = Non
     return jax.jit(traced, out_shardings=(state_shardings, NamedSharding(mesh, PartitionSpec())), donate_argnums=0)
 
 
+def init_on(mesh: Mesh, algorithm: Any, key: jax.Array, params: Any, base: Any = None) -> tuple[Any, Any]:
+    """`algorithm.init`, with the state made where it will lie."""
+
+    def state_alone(key: jax.Array, params: Any) -> Any:
+        return algorithm.init(key, params)[0]
+
+    # `frozen` only wraps the caller's weights. Taken from a trace, it is not copied as a jit's result would be.
+    frozen = []
+    shapes = jax.eval_shape(state_alone, key, params)
+    jax.eval_shape(lambda: frozen.append(algorithm.init(key, params, base)[1]))
+    return jax.jit(state_alone, out_shardings=shardings_after(shapes, params, mesh))(key, params), frozen[0]
+
+
 def mesh_algorithm(algorithm: Algorithm, mesh: Mesh) -> Algorithm:
     """The same bundle of functions on a mesh from `make_mesh`. They take this host's rows, and return global arrays.
 
@@ -84,17 +97,6 @@ def mesh_algorithm(algorithm: Algorithm, mesh: Mesh) -> Algorithm:
         jitted = on_mesh(function, mesh)
         return lambda state, frozen, *rows: jitted(state, frozen, *rows_of(rows))
 
-    def init(key: jax.Array, params: Any, base: Any = None) -> Any:
-        # `frozen` only wraps the caller's weights. Taken from a trace, it is not copied as a jit's result would be.
-        frozen = []
-
-        def state_alone(key: jax.Array, params: Any) -> Any:
-            return algorithm.init(key, params)[0]
-
-        jax.eval_shape(lambda: frozen.append(algorithm.init(key, params, base)[1]))
-        shardings = shardings_after(jax.eval_shape(state_alone, key, params), params, mesh)
-        return jax.jit(state_alone, out_shardings=shardings)(key, params), frozen[0]
-
     @cache
     def step_for(structure: Any, *shardings: NamedSharding) -> Any:
         return on_mesh(algorithm.train_step, mesh, jax.tree.unflatten(structure, shardings))
@@ -103,6 +105,6 @@ def mesh_algorithm(algorithm: Algorithm, mesh: Mesh) -> Algorithm:
         arrays, structure = jax.tree.flatten(state)
         return step_for(structure, *(x.sharding for x in arrays))(state, frozen, *rows_of(rows))
 
-    special = {"init": init, "train_step": train_step}
+    special = {"init": partial(init_on, mesh, algorithm), "train_step": train_step}
     functions = {name: special.get(name) or row_wise(f) for name, f in vars(algorithm).items() if callable(f)}
     return dataclasses.replace(algorithm, **functions)

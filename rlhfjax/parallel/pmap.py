@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 
 from rlhfjax.errors import require
+from rlhfjax.parallel.mesh import init_on
 from rlhfjax.parallel.rows import as_arrays, check_one_length, check_shared, flat_mesh
 
 Algorithm = TypeVar("Algorithm", bound=Any)
@@ -42,8 +43,8 @@ def pmap_algorithm(algorithm: Algorithm, devices: Sequence[Any] | None = None) -
         call = mapped(function)
         return lambda *args: jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), call(*args))
 
-    def init(*args: Any, **kwargs: Any) -> Any:
-        return jax.device_put(algorithm.init(*args, **kwargs), replicated)
+    def init(key: jax.Array, params: Any, base: Any = None) -> Any:
+        return init_on(mesh, algorithm, key, *jax.device_put((params, base), replicated))
 
     def as_global(x: jax.Array) -> jax.Array:
         return jax.make_array_from_single_device_arrays(x.shape, replicated, [s.data for s in x.addressable_shards])

@@ -5,7 +5,7 @@ too, as does a strategy for any dataclass pytree of rows that has a `mask`.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -49,7 +49,11 @@ def check_padding(function: Function, batches: Batches = None, *, examples: int 
     def claim(batch: Batch) -> None:
         mask, (expected, gradients) = batch.mask, differentiated(batch)
         for junk in (7.0, np.inf, np.nan):
-            filled = {name: np.where(real_entries(x, mask), x, x.dtype.type(junk)) for name, x in floats(batch).items()}
+            filled = {
+                name: np.where(real_entries(x, mask), x, x.dtype.type(junk if name in gradients else x == 0))
+                for name, x in vars(batch).items()
+                if name != "mask"
+            }
             found, found_gradients = differentiated(dataclasses.replace(batch, **filled))
             expect_close(found, expected, f"With {junk} in the padding, the result is")
             for name, gradient in gradients.items():
@@ -76,21 +80,26 @@ def check_padding(function: Function, batches: Batches = None, *, examples: int 
 
 
 def check_gradients(
-    function: Function, batches: Batches = None, *, constants: Sequence[str] = (), examples: int = EXAMPLES
+    function: Function,
+    batches: Batches = None,
+    *,
+    constants: Sequence[str] = (),
+    surrogates: Sequence[str] = (),
+    examples: int = EXAMPLES,
 ) -> None:
     """Results and gradients are finite. The fields in `constants` get no gradient, and all others the true one.
 
     The truth comes from finite differences in float64. At a kink, any slope between those of its two sides passes.
+    For the fields in `surrogates` the gradient is meant to differ from the slope, and need only be finite.
     """
     of_batch = _results_of(function)
     differentiated = jax.jit(partial(with_gradients, of_batch))
 
     @partial(jax.jit, static_argnums=1)
-    def slopes(batch: Batch, name: str) -> tuple[jax.Array, jax.Array]:
-        """On the left and on the right of each entry, and how far rounding may have moved them."""
+    def slopes(batch: Batch, name: str, epsilon: float) -> tuple[jax.Array, jax.Array]:
+        """On the left and on the right of each entry, and how far rounding of `epsilon` may have moved them."""
         x, arrays = getattr(batch, name), of_batch(batch)
-        epsilon = max(jnp.finfo(jnp.result_type(array, 1.0)).eps for array in arrays)  # it may narrow its inputs
-        here, step = summary(arrays), float(epsilon) ** 0.45
+        here, step = summary(arrays), epsilon**0.45
         nudges = jnp.array([-step, step])[:, None, None] * jnp.eye(x.size)
         moved = jnp.vectorize(
             lambda nudge: summary(of_batch(dataclasses.replace(batch, **{name: x + nudge.reshape(x.shape)}))),
@@ -100,8 +109,10 @@ def check_gradients(
         return (moved - here) / jnp.array([[-step], [step]]), 20 * size * epsilon / step
 
     def claim(batch: Batch) -> None:
-        unknown = set(constants) - set(floats(batch))
-        require(not unknown, f"constants names {sorted(unknown)}, but the fields are {', '.join(floats(batch))}.")
+        unknown = {*constants, *surrogates} - set(floats(batch))
+        require(
+            not unknown, f"There is no field {sorted(unknown)}. Those with a gradient are {', '.join(floats(batch))}."
+        )
         values, gradients = jax.device_get(differentiated(batch))
         for name, x in [
             *(("The result", x) for x in values),
@@ -114,11 +125,15 @@ def check_gradients(
         with jax.enable_x64():
             wide = dataclasses.replace(batch, **{name: x.astype(np.float64) for name, x in floats(batch).items()})
             for name, gradient in jax.device_get(differentiated(wide)[1]).items():
-                if name not in constants:
-                    sides, rounding = jax.device_get(slopes(wide, name))
-                    found = gradient.ravel()
+                if name in (*constants, *surrogates):
+                    continue
+                found = gradient.ravel()
+                for dtype in (np.float64, np.float32):  # the function may narrow what it is given
+                    sides, rounding = jax.device_get(slopes(wide, name, float(np.finfo(dtype).eps)))
                     nearest = np.clip(found, sides.min(0) - rounding, sides.max(0) + rounding)
-                    expect_close(found, nearest, f"By finite differences the gradient by {name} is wrong. It is")
+                    if np.allclose(found, nearest, 1e-6, 1e-6):
+                        break
+                expect_close(found, nearest, f"By finite differences the gradient by {name} is wrong. It is")
 
     search(claim, batches, examples)
 
@@ -149,7 +164,8 @@ def check_microbatches(loss: Function, batches: Batches = None, *, parts: int = 
 
     def weighted(batch: Batch) -> tuple[jax.Array, jax.Array]:
         output = loss(batch)
-        count = getattr(output[1], "count", None) if isinstance(output, tuple) else None
+        aux = output[1] if isinstance(output, tuple) else None
+        count = aux.get("count") if isinstance(aux, Mapping) else getattr(aux, "count", None)
         count = batch.mask.sum() if count is None or callable(count) else count
         value = results(output, batch.mask)[0]
         require(value.ndim == 0, "check_microbatches takes a loss: a scalar, or (scalar, aux).")
@@ -167,15 +183,16 @@ def check_devices(
 ) -> None:
     """`function(rows, axis_name)` on each device's rows gives what `function(batch, None)` does, and its gradient.
 
-    Every device must return the same scalars. Devices are simulated with vmap, so one is enough.
+    What is not by row must be the same on every device. Devices are simulated with vmap, so one is enough.
     """
 
     def whole(batch: Batch) -> list[jax.Array]:
-        return [x if x.ndim else jnp.full(devices, x) for x in results(function(batch, None), batch.mask)]
+        arrays, rows = results(function(batch, None), batch.mask), batch.mask.shape[:1]
+        return [x.ravel() if x.shape[:1] == rows else jnp.tile(x.ravel(), devices) for x in arrays]
 
     def spread(batch: Batch) -> list[jax.Array]:
         on_each = jax.vmap(lambda rows: results(function(rows, "devices"), rows.mask), axis_name="devices")
-        return [x.reshape(-1, *x.shape[2:]) for x in on_each(_parts(batch, devices))]
+        return [x.ravel() for x in on_each(_parts(batch, devices))]
 
     _check_same(spread, whole, f"On {devices} devices", batches, examples)
 

@@ -61,7 +61,10 @@ class Language:
         self.states[self.mask] = [row[words[:n]] for words in sequences for n in range(len(words))]
 
     def at_tokens(self, table: Any) -> jax.Array:
-        return jnp.asarray(table)[self.states, self.tokens]
+        return jnp.where(self.mask, jnp.asarray(table)[self.states, self.tokens], 0)
+
+    def at_prefixes(self, table: Any) -> jax.Array:
+        return jnp.where(self.mask[..., None], jnp.asarray(table)[self.states], 0)
 
     def logprobs(self, logits: Any) -> jax.Array:
         return self.at_tokens(jax.nn.log_softmax(logits))
@@ -93,7 +96,8 @@ def audit_kl_estimator(
     """Audits `estimator(logprobs, ref_logprobs)`, which maps `[N, T]` to `[N, T]`. Nothing is sampled; all is float64.
 
     With `on_logits` it gets `[N, T, V]` logits instead. The reference's logits are standard normal, and the policy's
-    differ from them by normal noise of scale `distance`, so both have full support.
+    differ from them by normal noise of scale `distance`, so both have full support. Past a sequence's end, both
+    inputs are 0.
     """
     require(distance > 0, "distance must be above 0, or the true gradient would be 0.")
     language = Language(vocab_size, length)
@@ -102,7 +106,7 @@ def audit_kl_estimator(
 
     def per_token(logits: Any) -> jax.Array:
         if on_logits:
-            return estimator(jnp.asarray(logits)[language.states], jnp.asarray(reference)[language.states])
+            return estimator(language.at_prefixes(logits), language.at_prefixes(reference))
         return estimator(language.logprobs(logits), language.logprobs(reference))
 
     def true_kl(logits: jax.Array) -> jax.Array:
@@ -144,7 +148,7 @@ def audit_advantage_estimator(
     policy, payments, noise = np.random.default_rng(seed).normal(size=(3, *language.shape))
     mask, states = language.mask, language.states
     with jax.enable_x64():
-        rewards = np.where(mask, language.at_tokens(payments), 0)
+        rewards = np.asarray(language.at_tokens(payments))
         probabilities = np.asarray(language.probabilities(policy))
         truth = np.asarray(jax.grad(lambda logits: language.probabilities(logits) @ rewards.sum(-1))(policy))
         weights, to_go = (probabilities[:, None] * mask).ravel(), np.cumsum(rewards[:, ::-1], -1)[:, ::-1]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 Line = Mapping[str, Any]
 WINDOW = 5
 SPIKE = 10
+FEW_ROWS = 16
 
 
 class Diagnosis(NamedTuple):
@@ -49,12 +50,20 @@ def diagnose(lines: Iterable[Line], settings: Mapping[str, Any]) -> list[Diagnos
 
 
 def _negative_kl(w: Watch) -> str | None:
-    kl, stderr, exact, length = (w.latest[-1][name] for name in ("kl", "kl_stderr", "kl_exact", "response_length"))
-    if stderr == 0 or not kl < -(4 * stderr + 1e-3 * length):  # the second term is rounding
-        return None
+    # A standard error from a few rows is itself noisy, so there one step is not enough.
+    steps = 1 if w.settings.get("batch_size", FEW_ROWS) >= FEW_ROWS else 3
+    for kl, stderr, length in zip(
+        *(w.last(name, steps) for name in ("kl", "kl_stderr", "response_length")), strict=True
+    ):
+        if stderr == 0 or not kl < -(4 * stderr + 1e-3 * length):  # the second term is rounding
+            return None
+    remedy = (
+        "Try --dtype float32" if w.settings.get("dtype") == "bfloat16" else "Try JAX_DEFAULT_MATMUL_PRECISION=highest"
+    )
     return (
         f"The sampled KL is {kl:.3f}, over four standard errors ({stderr:.3f}) below 0, while the exact KL is "
-        f"{exact:.3f}. Tokens are not being drawn from the distribution that scores them. Try --dtype float32."
+        f"{w.latest[-1]['kl_exact']:.3f}. Tokens are not being drawn from the distribution that scores them. "
+        f"{remedy}, and --debug."
     )
 
 
@@ -106,11 +115,13 @@ def _skipped_updates(w: Watch) -> str | None:
 
 
 def _z0_at_zero(w: Watch) -> str | None:
-    if not all(mean < 0 for mean in w.last("z0_unclamped", 2 * WINDOW)):
+    means = w.last("z0_unclamped", 2 * WINDOW)
+    if not (all(mean < 0 for mean in means) and fmean(means) < -0.5):
         return None
     return (
-        f"z0 has been clamped at 0 for ten steps (unclamped, {w.latest[-1]['z0_unclamped']:.2f}). The policy is making "
-        "all completions less likely, good ones too. Raise --desirable-weight, lower --learning-rate, or run SFT first."
+        f"z0 has been clamped at 0 for ten steps (unclamped, {means[-1]:.2f}): completions are getting less likely "
+        f"whatever the prompt. That does harm if good ones fall too, and their reward is "
+        f"{fmean(w.last('desirable_reward')):.2f}. If so, raise --desirable-weight, or lower --learning-rate."
     )
 
 

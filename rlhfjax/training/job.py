@@ -42,6 +42,8 @@ class Job(ABC):
             say(table.summary)
         self.steps = settings.total_steps(len(self.tables["train"]))
         self.digests = {"model": arrays_digest(params), "data": self.tables["train"].digest}
+        # In float32. A byte of nf4 codes is two weights.
+        self.export_bytes = sum(x.size * (8 if x.dtype == "uint8" else 4) for x in jax.tree.leaves(params))
 
     def build(self, make: Callable[..., Any], config: Any, updates_per_step: int = 1) -> None:
         self.schedule = make_schedule(self.settings, self.steps, updates_per_step)

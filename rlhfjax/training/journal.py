@@ -1,6 +1,7 @@
 """Where each step's figures go: the logs, any trackers, and the diagnoses."""
 
-from collections import deque
+import math
+from collections import Counter, deque
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from rlhfjax.training.run_folder import RunFolder
 from rlhfjax.training.saved_batches import save_batch
 from rlhfjax.training.trackers import Log
 
-MOST_BATCHES_SAVED = 5
+MOST_BATCHES_SAVED = 5  # of spikes, and as many that are not finite
 
 
 def on_host(metrics: Metrics) -> dict[str, float]:
@@ -31,7 +32,8 @@ def figures(line: Record, names: tuple[str, ...]) -> str:
 class Journal:
     def __init__(self, job: Job, folder: RunFolder, track: Log) -> None:
         self._job, self._folder, self._track = job, folder, track
-        self._watch, self._saved = Watch(vars(job.settings)), 0
+        self._watch = Watch(vars(job.settings))
+        self._saved: Counter[bool] = Counter()
         self._recent: deque[Record] = deque(maxlen=20)
         for line in folder.lines():
             self._watch.see(line)
@@ -43,7 +45,9 @@ class Journal:
             say(verdict)
         for diagnosis in self._watch.see(line):
             say(f"{diagnosis.name} at step {diagnosis.step}. {diagnosis.advice}")
-        if self._saved < MOST_BATCHES_SAVED and (reason := accident(line, self._recent)):
+        is_spike = math.isfinite(line["loss"] + line["grad_norm"])
+        if self._saved[is_spike] < MOST_BATCHES_SAVED and (reason := accident(line, self._recent)):
+            self._saved[is_spike] += 1
             self._keep_batch(line["step"], reason)
         self._recent.append(line)
 
@@ -62,4 +66,3 @@ class Journal:
         )
         self._folder.publish(name, lambda path: save_batch(path, whole) if hosts.is_leader() else None)
         say(f"Step {step} had {reason}. Its batch is in {self._folder.name}/{name}.")
-        self._saved += 1

@@ -24,6 +24,10 @@ from rlhfjax.training.runtime import enable_compilation_cache, tuned_allocator
 from rlhfjax.training.trackers import check_installed, tracking
 
 
+class Stopped(KeyboardInterrupt):
+    """All hosts have agreed to stop, between two steps."""
+
+
 def run(settings: Settings, make_job: Callable[[Settings], Job]) -> list[Record]:
     """Trains to the last step, from the folder's checkpoint if it has one.
 
@@ -35,7 +39,7 @@ def run(settings: Settings, make_job: Callable[[Settings], Job]) -> list[Record]
     folder = RunFolder(settings)
     enable_compilation_cache()
     job = make_job(settings)
-    with folder.claimed(job.digests), tuned_allocator():
+    with folder.claimed(job.digests, job.export_bytes), tuned_allocator():
         state = job.fresh_state()
         checkpoints = Checkpoints(folder.checkpoints, settings, job.digests, state)
         state = checkpoints.restore(state) if folder.has_checkpoints() else state
@@ -51,7 +55,6 @@ def run(settings: Settings, make_job: Callable[[Settings], Job]) -> list[Record]
                     folder.publish(name, write)
             if settings.eval_data is not None and not any(name.startswith("eval_") for name in line):
                 journal.evaluate(state)
-        folder.flush()
         if settings.keep_best:
             say(f"--keep-best: {settings.keep_best} was best after {checkpoints.best_step} steps.")
             folder.publish("best", job.exports(checkpoints.restore(state, checkpoints.best_step))["model"])
@@ -61,6 +64,7 @@ def run(settings: Settings, make_job: Callable[[Settings], Job]) -> list[Record]
 
 
 def _report(folder: RunFolder) -> None:
+    folder.flush()
     folder.publish("report.html", lambda path: write_report(folder.path, out=path) if hosts.is_leader() else None)
 
 
@@ -79,7 +83,7 @@ def _train(
         with progress(s.command, start, job.steps) as advance:
             for step in range(start, job.steps):
                 if hosts.from_all(np.array([interrupted.is_set()])).any():
-                    raise KeyboardInterrupt
+                    raise Stopped
                 began, rate = time.perf_counter(), job.schedule(int(state.updates))
                 state, metrics, samples = job.step(state, step)
                 line = {"step": step, **on_host(metrics), "learning_rate": float(rate)}
@@ -102,7 +106,7 @@ def _train(
     except BaseException as error:
         # The state may be donated, ahead of the log, or diverged. Then the last checkpoint stands.
         is_sound = logged > start and non_finite <= 1 and not state.step.is_deleted() and int(state.step) == logged
-        if jax.process_count() == 1 or isinstance(error, UserError | KeyboardInterrupt):  # else a host may be gone
+        if jax.process_count() == 1 or isinstance(error, UserError | Stopped):  # else the hosts are out of step
             if is_sound and not isinstance(error, OSError):
                 save()
             checkpoints.wait()

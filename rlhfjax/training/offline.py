@@ -114,7 +114,8 @@ class _OfflineJob(Job):
         sequences = batch.sequences
         assert sequences.budget is not None
         packing = {"tokens": np.asarray(sequences.mask).sum(), "bucket": np.int32(sequences.budget.tokens)}
-        return state, metrics | packing, []
+        packing["trained_tokens"] = np.asarray(sequences.trained).sum()
+        return state, packing | metrics, []
 
     def self_check(self, line: Record) -> str | None:
         s = self.settings

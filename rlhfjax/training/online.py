@@ -107,7 +107,8 @@ class _OnlineJob(Job):
         prompts = padded_prompts(batch["tokens"], self._widths[split])
         if s.shortest_limit is not None:
             random = np.random.default_rng([s.seed, step, 1])
-            prompts = prompts.replace(limits=random.integers(s.shortest_limit, s.max_new_tokens + 1, len(rows))[own])
+            limits = random.integers(s.shortest_limit, s.max_new_tokens + 1, len(rows) // s.responses_a_prompt)
+            prompts = prompts.replace(limits=limits.repeat(s.responses_a_prompt)[own])
         rollout = self.algorithm.rollout(state, self.frozen, prompts)
         texts = decode_rollout(self.model.tokenizer, rollout)
         with together():

@@ -28,7 +28,7 @@ class OnlineSettings(OnlineConfig, RunSettings):
     chat: bool = False
     """Send each plain prompt as a user's message, through the chat template."""
     shortest_limit: int | None = None
-    """Give each row its own length limit, drawn evenly from this up to --max-new-tokens."""
+    """Give each prompt its own length limit, drawn evenly from this up to --max-new-tokens."""
 
     def __post_init__(self) -> None:
         OnlineConfig.__post_init__(self)

@@ -13,6 +13,7 @@ from rlhfjax.training.run_folder import METRICS, SAMPLES, read_config, read_log
 
 
 def _read_run(run: str | Path) -> dict[str, Any]:
+    require("://" not in str(run), f"{run}: reports are made from folders. Copy its config.json and logs to one first.")
     folder = Path(run).expanduser()
     config = read_config(folder)
     if config is None:

@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 import uuid
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -33,6 +34,7 @@ FREE_SETTINGS |= {
     "token_kl",
     *(field.name for field in dataclasses.fields(HostOptions)),
 }
+HOSTS_OWN_SETTINGS = {"process_id", "coordinator", "model", "data", "eval_data", "reward", "chat_template", "out"}
 
 
 def _describe(value: Any) -> str:
@@ -144,11 +146,14 @@ class RunFolder:
                 yield f"its {flag(name)}, {stored['settings'][name]}, had other contents"
 
     @contextmanager
-    def claimed(self, digests: dict[str, str]) -> Iterator[None]:
+    def claimed(self, digests: dict[str, str], export_bytes: int) -> Iterator[None]:
         """Holds the folder against other runs, and names it in any failure to write."""
         self.config["digests"] = digests
         for name, digest in digests.items():
             require(len(set(texts_from_all(digest))) == 1, f"The hosts were given different contents as {flag(name)}.")
+        shared = {name: value for name, value in self.config["settings"].items() if name not in HOSTS_OWN_SETTINGS}
+        digest = zlib.crc32(json.dumps(shared, sort_keys=True).encode())
+        require(len(set(texts_from_all(str(digest)))) == 1, "The hosts were given different flags.")
 
         def claim() -> None:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -156,9 +161,15 @@ class RunFolder:
                 held.enter_context(FileLock(self.path / LOCK, blocking=False))
             except Timeout:
                 raise UserError(f"--out {self.name} is in use by a run that is still going.") from None
-            self._check()
             if self._bucket:
-                self._bucket.take_over()
+                free = shutil.disk_usage(self.path).free
+                require(
+                    free > export_bytes,
+                    f"The export, of {export_bytes / 1e9:.1f} GB, is put together in {self.path.parent} before its "
+                    f"upload, and {free / 1e9:.1f} GB are free there. Set TMPDIR to a larger place, such as /dev/shm.",
+                )
+                held.enter_context(self._bucket.leased())
+            self._check()
 
         with ExitStack() as held:
             self._by_leader(claim)
@@ -194,7 +205,7 @@ class RunFolder:
         require(
             step or not self._names("model"),
             f"--out {self.name} holds a finished run with no checkpoint to go on from. Choose another folder; "
-            f"--model {self.name} starts from its result.",
+            "its model/ can be the new run's --model.",
         )
         require(step <= steps, f"--out {self.name} has {step} steps already, more than the {steps} asked for.")
         notes = [f"Resuming at step {step}." if step < steps else f"This run has its {step} steps already."] * bool(
@@ -256,7 +267,9 @@ class RunFolder:
             partial.replace(self.path / name)
             if self._bucket:
                 self._bucket.upload(name)
+                shutil.rmtree(self.path / name, ignore_errors=True)
 
         self._by_leader(lambda: shutil.rmtree(partial, ignore_errors=True))
-        write(partial)
+        with together():
+            write(partial)
         self._by_leader(replace)

@@ -16,7 +16,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from rlhfjax.algorithms.update import check_split
 from rlhfjax.errors import UserError, first_line, require
-from rlhfjax.models import weight_shardings
+from rlhfjax.models import place_weights
 from rlhfjax.parallel import make_mesh, mesh_algorithm, own_rows, pmap_algorithm
 from rlhfjax.parallel.rows import flat_mesh
 
@@ -80,7 +80,7 @@ class Devices:
         return np.arange(batch_size) if self.mesh is None else own_rows(batch_size, self.mesh)
 
     def place(self, weights: Any) -> Any:
-        return weights if self.mesh is None else jax.device_put(weights, weight_shardings(weights, self.mesh))
+        return weights if self.mesh is None else place_weights(weights, self.mesh)
 
     def algorithm(self, make: Callable[..., Algorithm], *arguments: Any, debug: bool = False) -> Algorithm:
         if self.mesh is None:

@@ -46,7 +46,11 @@ def decode_rollout(tokenizer: Any, rollout: Responses) -> tuple[list[str], list[
 def token_texts(tokenizer: Any, rollout: Responses) -> Iterator[list[str]]:
     """For each of this host's responses, the text that each token adds. One that ends mid-character adds none."""
     for prompt, tokens, length in zip(*to_host((rollout.prompts.tokens, rollout.tokens, rollout.lengths)), strict=True):
-        stream = DecodeStream(skip_special_tokens=False)
-        yield [stream.step(tokenizer.backend_tokenizer, int(token)) or "" for token in (prompt[-1], *tokens[:length])][
-            1:
-        ]
+        stream, texts = DecodeStream(skip_special_tokens=False), []
+        for token in (int(prompt[-1]), *tokens[:length].tolist()):
+            try:
+                texts.append(stream.step(tokenizer.backend_tokenizer, token) or "")
+            except Exception:  # a stray byte can change how earlier ones decode, and tokenizers raises plain Exception
+                stream = DecodeStream(skip_special_tokens=False)
+                texts.append(tokenizer.decode([token]))
+        yield texts[1:]

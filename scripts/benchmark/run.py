@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from limit import needed_flops, product_rate
 from transformers import AutoTokenizer
 
 from rlhfjax.errors import flag
@@ -43,10 +44,19 @@ SHORT = {
 }
 SMOLLM = SHORT | {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "ignore_eos": True, "steps": 3}
 SMOLLM |= {"batch_size": 16, "minibatch_size": 8, "ppo_epochs": 2}
+GRPO = SHORT | {"command": "grpo", "minibatch_size": None, "ppo_epochs": 1, "group_size": 8}
+GRPO |= {"kl_as": "loss", "kl_penalty": "k3", "kl_coef": 0.04}
+SMALL = SHORT | {"batch_size": 4, "minibatch_size": None, "microbatch_size": 4, "ppo_epochs": 1, "steps": 3}
+SMALL |= {"max_new_tokens": 8, "ignore_eos": True}
 WORKLOADS: dict[str, Settings] = {
     "short": SHORT,
     "long": SHORT | {"batch_size": 16, "minibatch_size": 8, "max_prompt_tokens": 128, "max_new_tokens": 32, "steps": 4},
     "learning": SHORT | {"ppo_epochs": 2, "learning_rate": 1e-4, "kl_coef": 0.05, "steps": 30},
+    "grpo": GRPO,
+    "grpo-learning": GRPO | {"kl_as": "reward", "kl_penalty": "k1", "learning_rate": 1e-4, "steps": 30},
+    "small": SMALL,
+    "batch-x10": SMALL | {"batch_size": 40},
+    "length-x10": SMALL | {"max_prompt_tokens": 80, "max_new_tokens": 80},
     "t5": SHORT | {"model": "google-t5/t5-small", "ignore_eos": True, "ppo_epochs": 2, "steps": 4},
     "smollm": SMOLLM,
     "smollm-lora": SMOLLM | {"lora_rank": 8},
@@ -110,6 +120,7 @@ def summary(lines: list[dict[str, float]], peak_gb: float) -> Result:
             result[name] = statistics.mean(line[name] for line in lines)
     for name in ("reward", "kl"):
         if name in lines[0]:
+            result[f"first_{name}"] = lines[0][name]
             result[f"last_ten_{name}"] = statistics.mean(line[name] for line in lines[-10:])
     return result | {name: lines[-1][name] for name in ("eval_auc",) if name in lines[-1]}
 
@@ -123,7 +134,11 @@ def run_ours(settings: Settings, scratch: Path, once: bool) -> Result:
         command += [flag(name) if value is True else f"{flag(name)}={value}" for name, value in flags.items()]
         return measure(command, out, JAX_COMPILATION_CACHE_DIR=str(scratch / "cache"))
 
-    cold = summary(*run(scratch / "cold"))
+    lines, peak_gb = run(scratch / "cold")
+    cold = summary(lines, peak_gb)
+    if settings["model"] == MODEL:
+        rate, flops = product_rate(), needed_flops(settings, lines)
+        cold |= {"needed_tflop": flops / 1e12, "gflop_a_second": rate / 1e9, "share": flops / rate / cold["mean_s"]}
     if once:
         return cold
     return cold | {"first_cached_s": run(scratch / "cached", steps=1, eval_data=None)[0][0]["step_seconds"]}
@@ -153,13 +168,13 @@ def main() -> None:
     settings |= {name: getattr(arguments, name) for name in ("data", "eval_data", "seed")}
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        if settings["command"] == "ppo":
+        if settings["command"] != "kto":
             settings["data"] = full_prompts(
                 settings["model"], arguments.data, settings["max_prompt_tokens"], scratch / "prompts.jsonl"
             )
         ours = run_ours(settings, scratch, arguments.once)
         show("rlhfjax", ours)
-        peers = ["classic"] if settings["command"] == "ppo" else list(PEERS)  # later releases have no PPO
+        peers = {"ppo": ["classic"], "grpo": ["current"], "kto": list(PEERS)}[settings["command"]]
         for peer in [] if arguments.alone or "lora_rank" in settings else peers:
             theirs = run_peer(peer_python(arguments.peers, peer), settings, scratch / peer)
             ratios = {f"{kind}_ratio": theirs[f"{kind}_s"] / ours[f"{kind}_s"] for kind in ("median", "mean")}

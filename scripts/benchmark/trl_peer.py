@@ -8,7 +8,7 @@ import random
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,8 +26,60 @@ def read_rows(path: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in Path(path).read_text("utf-8").split("\n") if line]
 
 
-def ppo(s: SimpleNamespace, tokenizer: Any) -> Iterator[Line]:
+class Stopwatch(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.ends.append(time.perf_counter())
+
+    on_step_end = on_train_begin
+
+    def lines(self) -> list[Line]:
+        return [{"step_seconds": end - start} for start, end in pairwise(self.ends)]
+
+
+def classifier(s: SimpleNamespace) -> Callable[[list[str]], list[float]]:
     judge = transformers.pipeline("text-classification", s.reward, top_k=None, function_to_apply="none")
+    return lambda texts: [
+        next(x["score"] for x in row if x["label"] == s.reward_label) for row in judge(texts, batch_size=s.batch_size)
+    ]
+
+
+def trainer_options(s: SimpleNamespace) -> dict[str, Any]:
+    plain = {
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+    sizes = {"max_steps": s.steps, "per_device_train_batch_size": s.batch_size, "learning_rate": s.learning_rate}
+    return plain | sizes | {"output_dir": s.out, "seed": s.seed, "lr_scheduler_type": "constant"}
+
+
+def grpo(s: SimpleNamespace, tokenizer: Any) -> Iterator[Line]:
+    judge, lengths = classifier(s), []
+
+    def reward(prompts: list[str], completions: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        lengths.append(sum(map(len, completion_ids)) / len(prompts))
+        return judge([prompt + completion for prompt, completion in zip(prompts, completions, strict=True)])
+
+    config = trl.GRPOConfig(
+        **trainer_options(s),
+        num_generations=s.group_size,
+        max_completion_length=s.max_new_tokens,
+        beta=s.kl_coef,
+        disable_dropout=True,
+    )
+    rows = (tokenizer(row["text"]).input_ids[: s.max_prompt_tokens] for row in read_rows(s.data))
+    data, stopwatch = datasets.Dataset.from_dict({"prompt": tokenizer.batch_decode(list(rows))}), Stopwatch()
+    trl.GRPOTrainer(s.model, reward, config, data, processing_class=tokenizer, callbacks=[stopwatch]).train()
+    yield from (line | {"response_length": length} for line, length in zip(stopwatch.lines(), lengths, strict=True))
+
+
+def ppo(s: SimpleNamespace, tokenizer: Any) -> Iterator[Line]:
+    judge = classifier(s)
     config = trl.PPOConfig(
         batch_size=s.batch_size,
         mini_batch_size=s.minibatch_size,
@@ -60,8 +112,7 @@ def ppo(s: SimpleNamespace, tokenizer: Any) -> Iterator[Line]:
         policy.eval()  # a step leaves dropout on
         responses = trainer.generate(queries, batch_size=s.batch_size, return_prompt=False, **sampling)
         texts = tokenizer.batch_decode(map(torch.cat, zip(queries, responses, strict=True)), skip_special_tokens=True)
-        verdicts = judge(texts, batch_size=s.batch_size)
-        scores = torch.tensor([next(x["score"] for x in row if x["label"] == s.reward_label) for row in verdicts])
+        scores = torch.tensor(judge(texts))
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             stats = trainer.step(queries, responses, list(scores))
@@ -76,38 +127,20 @@ def ppo(s: SimpleNamespace, tokenizer: Any) -> Iterator[Line]:
 
 
 def kto(s: SimpleNamespace, tokenizer: Any) -> Iterator[Line]:
-    ends = []
-
-    class Stopwatch(transformers.TrainerCallback):
-        def on_train_begin(self, *_: Any, **__: Any) -> None:
-            ends.append(time.perf_counter())
-
-        on_step_end = on_train_begin
-
     # TRL 0.11.4 needs to be told what later releases do by default.
     classic = trl.__version__ == "0.11.4"
     config = trl.KTOConfig(
-        output_dir=s.out,
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        seed=s.seed,
-        max_steps=s.steps,
-        per_device_train_batch_size=s.batch_size,
+        **trainer_options(s),
         max_length=s.max_length,
         beta=s.beta,
-        learning_rate=s.learning_rate,
-        lr_scheduler_type="constant",
-        save_strategy="no",
-        report_to="none",
         **({"max_prompt_length": s.max_length * 3 // 4, "remove_unused_columns": False} if classic else {}),
     )
     dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
     models = [transformers.AutoModelForCausalLM.from_pretrained(s.model, **dropout).float() for _ in range(2)]
     keywords = {"tokenizer" if classic else "processing_class": tokenizer}
     data = datasets.Dataset.from_list(read_rows(s.data))
-    trl.KTOTrainer(*models, args=config, train_dataset=data, callbacks=[Stopwatch()], **keywords).train()
-    lines = [{"step_seconds": end - start} for start, end in pairwise(ends)]
+    trl.KTOTrainer(*models, args=config, train_dataset=data, callbacks=[stopwatch := Stopwatch()], **keywords).train()
+    lines = stopwatch.lines()
     if s.eval_data:
         lines[-1]["eval_auc"] = held_out_auc(*models, tokenizer, read_rows(s.eval_data))
     yield from lines
@@ -130,7 +163,7 @@ def main() -> None:
     settings = SimpleNamespace(**json.loads(sys.argv[1]))
     tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model)
     tokenizer.pad_token = tokenizer.eos_token
-    lines = list({"ppo": ppo, "kto": kto}[settings.command](settings, tokenizer))
+    lines = list({"ppo": ppo, "grpo": grpo, "kto": kto}[settings.command](settings, tokenizer))
     Path(settings.out).mkdir(parents=True, exist_ok=True)
     (Path(settings.out) / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 

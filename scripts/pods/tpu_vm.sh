@@ -21,4 +21,9 @@ on_all scp "$wheels/$wheel" "$name:"
 on_all ssh "$name" --command="$(printf %q "${TPU_PYTHON:-python3}") -m venv rlhfjax-venv &&
   rlhfjax-venv/bin/pip install -q './${wheel}[tpu,gcs]' &&
   rlhfjax-venv/bin/pip install -q --force-reinstall --no-deps './$wheel'"
-on_all ssh "$name" --command="rlhfjax-venv/bin/rlhfjax $(printf '%q ' "$@")--distributed"
+# Detached, so that the run outlives this connection.
+on_all ssh "$name" --command="setsid --fork rlhfjax-venv/bin/rlhfjax $(printf '%q ' "$@")--distributed \
+  >>rlhfjax.log 2>&1 </dev/null"
+ssh="gcloud compute tpus tpu-vm ssh $name --zone=$zone --worker=all"
+echo "Follow it:       $ssh --command='tail -F rlhfjax.log'"
+echo "Save and stop:   $ssh --command='pkill -x rlhfjax'"

@@ -31,6 +31,7 @@ def test_the_cases_cover_every_pair():
     assert len({pair for case in CASES for pair in combinations(case, 2)}) == 3 * 4 + 3 * 4 + 4 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "weights", "sampling"), CASES)
 def test_ratio_kl_and_rows_are_right(family, weights, sampling, tiny_family, tmp_path):
     model, params = load_policy(tiny_family(family), storage="nf4" if weights == "nf4" else "float32")

@@ -47,7 +47,7 @@ def test_equal_rewards_give_exactly_zero():
 
 
 @cache
-def step(placement=None, group=GROUP, **settings):
+def step(placement=None, group=GROUP, score_scale=1, **settings):
     config = GRPOConfig(max_new_tokens=5, group_size=group, kl_coef=0.3, **settings)
     grpo = make_grpo(POLICY, recording(optax.sgd(0.1)), config, "d" if placement == "pmap" else None)
     grpo = {None: lambda x: x, "pmap": pmap_algorithm, "mesh": lambda x: mesh_algorithm(x, make_mesh("fsdp=4"))}[
@@ -55,7 +55,7 @@ def step(placement=None, group=GROUP, **settings):
     ](grpo)
     state, frozen = grpo.init(jax.random.key(0), PARAMS)[0], Frozen(reference=REFERENCE)
     rollout = grpo.rollout(state, frozen, ragged_prompts(24 // group).repeated(group))
-    return *grpo.train_step(state, frozen, rollout, SCORES), jax.device_get(rollout)
+    return *grpo.train_step(state, frozen, rollout, score_scale * SCORES), jax.device_get(rollout)
 
 
 @pytest.mark.parametrize("settings", [{"advantages": "rloo"}, {"kl_as": "loss", "kl_penalty": "k3"}])
@@ -103,6 +103,11 @@ def test_a_groups_prompt_is_prefilled_once_with_the_same_samples(family, tiny_fa
     assert_array_equal(shared.tokens, apart.tokens)
     assert_allclose(shared.logprobs, apart.logprobs, atol=1e-5)
     assert np.isnan(generate(policy, params, keys, ragged_prompts(24), sampling, GROUP).logprobs[1, 0])
+
+
+def test_where_scores_are_equal_the_kl_keeps_its_own_weight():
+    normalized, unscaled = (step(score_scale=0, advantages=kind)[0].opt_state[0] for kind in ("normalized", "unscaled"))
+    assert_same_gradient(normalized, unscaled)
 
 
 def test_what_would_not_work_is_refused():

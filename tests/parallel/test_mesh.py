@@ -15,6 +15,7 @@ from rlhfjax.training.digests import arrays_digest
 from tests.tiny import assert_same_gradient, flat, ragged_prompts, recording
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "sizes"), [("llama", "fsdp=2,tensor=2"), ("t5", "data=2,fsdp=2")])
 def test_ppo_on_a_mesh_samples_and_learns_as_on_one_device(family, sizes, tiny_family):
     def step(mesh):

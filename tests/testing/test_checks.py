@@ -47,6 +47,7 @@ FAULTS = {
     "masking by multiplication": (check_padding, lambda b: (b.rewards * b.mask).sum(), "With inf in the padding"),
     "where after exp": (check_padding, lambda b: mean(jnp.exp(b.logprobs), b.mask), "the gradient by logprobs"),
     "a mean over padding too": (check_padding, lambda b: jnp.where(b.mask, b.values, 0).mean(), "two more entries"),
+    "a count of padded labels": (partial(check_padding, batches=KTO), lambda b: 1.0 * b.labels.sum(), "in the padding"),
     "returns cut at holes": (check_padding, gae_that_stops_at_holes, "moved to the end"),
     "an empty batch": (check_gradients, lambda b: jnp.where(b.mask, b.values, 0).sum() / b.mask.sum(), "not finite"),
     "a root at 0": (check_gradients, lambda b: jnp.sqrt(mean(b.values**2, b.mask)), "gradient by values is not finite"),
@@ -85,6 +86,16 @@ def test_a_failure_shows_a_small_input_and_compiles_no_more_for_shrinking():
     assert "3.0" in shown
     assert "mismatched" not in shown
     assert len(traces) < 10
+
+
+@pytest.mark.slow
+def test_right_functions_of_other_styles_pass():
+    check_gradients(lambda b: (jnp.exp(b.logprobs.astype(jnp.float32)) * b.advantages).sum(), examples=15)
+    check_gradients(
+        lambda b: jnp.exp(b.logprobs - jax.lax.stop_gradient(b.logprobs)), surrogates=["logprobs"], examples=5
+    )
+    check_microbatches(lambda b: (b.scores.mean(), {"count": len(b.scores)}), examples=15)
+    check_devices(lambda b, axis: on_all(b.values.mean(0), axis), examples=15)
 
 
 def kto(b, axis=None):

@@ -1,6 +1,7 @@
 import runpy
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -28,6 +29,14 @@ def test_it_reproduces_theory():
     assert exact.reward_gradient + exact.loss_gradient == approx(exact.true_gradient, abs=1e-10)
     # With one token, k2 as a loss is k1 as a reward.
     assert audit_kl_estimator(rl.kl_k2, length=1).loss_gradient_bias < 1e-10
+
+
+def test_a_loss_that_also_weighs_later_tokens_is_found_unbiased():
+    def with_future(logprobs, ref_logprobs):
+        to_go = jax.lax.stop_gradient(jax.lax.cumsum(logprobs - ref_logprobs, 1, reverse=True))
+        return logprobs - ref_logprobs + (logprobs - jax.lax.stop_gradient(logprobs)) * to_go
+
+    assert audit_kl_estimator(with_future).loss_gradient_bias < 1e-10
 
 
 def test_the_kl_its_gradient_and_k1s_variance_match_a_plain_recursion():

@@ -29,6 +29,7 @@ def train_ppo(model, out, **settings):
     return training.train_ppo(training.PPOSettings(model=model, out=out, **settings))
 
 
+@pytest.mark.slow
 def test_qlora_ppo_starts_at_an_sft_adapter_and_keeps_that_reference_over_a_resume(tiny_family, tmp_path, capsys):
     lora = {"lora_rank": 2, "quantize": "nf4"}
     training.train_sft(training.SFTSettings(model=tiny_family("llama"), out=tmp_path / "sft", steps=3, **SMALL, **lora))
@@ -48,6 +49,7 @@ def test_qlora_ppo_starts_at_an_sft_adapter_and_keeps_that_reference_over_a_resu
         train_ppo(adapter, tmp_path / "other", lora_rank=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("train", "settings", "first_loss"),
     [
@@ -77,6 +79,7 @@ def test_an_encoder_gets_the_prompt_with_its_own_eos_and_the_decoder_the_last_re
         assert training.encode_prompts(tokenizer, ["a b c d e f"], 3, keep_start=keep_start).tokens[0, -1] == EOS
 
 
+@pytest.mark.slow
 def test_a_llama_reward_adapter_scores_as_its_merged_weights_do(tiny_family, tmp_path, one_device):
     settings = training.RewardSettings(model=tiny_family("llama"), out=tmp_path, steps=3, lora_rank=2, **SMALL)
     training.train_reward(settings)
@@ -87,6 +90,7 @@ def test_a_llama_reward_adapter_scores_as_its_merged_weights_do(tiny_family, tmp
     assert adapter[0] > adapter[1]
 
 
+@pytest.mark.slow
 def test_the_self_check_names_a_sampler_that_disagrees_and_a_wrong_reference(
     tiny_model, tmp_path, monkeypatch, capsys, one_device
 ):

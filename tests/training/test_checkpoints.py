@@ -1,8 +1,12 @@
 """Retention, buckets, and checkpoints that are damaged, foreign or cannot be written."""
 
+import errno
+import io
 import json
 import resource
 import shutil
+import signal
+import sys
 
 import datasets
 import pytest
@@ -43,7 +47,7 @@ def test_the_best_checkpoint_outlives_the_latest_ones_and_a_resume_and_is_export
         run(1, tmp_path / "typo", keep_best="lost")
 
 
-def test_a_bucket_holds_the_whole_run_and_goes_to_the_newest_claimant(run, tmp_path, monkeypatch):
+def test_a_bucket_holds_the_whole_run_and_admits_one_at_a_time(run, tmp_path, monkeypatch):
     bucket = tmp_path / "bucket"
     run(2, f"file://{bucket}")
     assert [line["loss"] for line in run(3, f"file://{bucket}")] == [line["loss"] for line in run(3)]
@@ -52,10 +56,31 @@ def test_a_bucket_holds_the_whole_run_and_goes_to_the_newest_claimant(run, tmp_p
     with pytest.raises(UserError, match="holds a different run"):
         run(4, f"file://{bucket}", seed=1)
 
-    monkeypatch.setattr(offline._OfflineJob, "start", lambda *_: (bucket / ".owner").write_text("a newer run"))
-    with pytest.raises(UserError, match="a run that started after this one"):
-        run(5, f"file://{bucket}")
-    assert (kept(bucket), len(read_jsonl(bucket / "metrics.jsonl"))) == ([2, 3], 3)
+    def a_second_run_tries(*_):
+        monkeypatch.setattr(offline._OfflineJob, "start", start)
+        with pytest.raises(UserError, match="in use by another run"):
+            run(9, f"file://{bucket}")
+
+    start = offline._OfflineJob.start
+    monkeypatch.setattr(offline._OfflineJob, "start", a_second_run_tries)
+    (bucket / ".lease").write_text(json.dumps({"owner": "a killed run", "until": 0}))
+    run(4, f"file://{bucket}")
+    assert (kept(bucket), len(read_jsonl(bucket / "metrics.jsonl"))) == ([3, 4], 4)
+
+
+def test_a_terminal_that_hangs_up_costs_no_checkpoint(run, tmp_path, monkeypatch):
+    class Gone(io.StringIO):
+        def write(self, text):
+            raise OSError(errno.EIO, "Input/output error")
+
+    def hang_up(*_):
+        monkeypatch.setattr(sys, "stderr", Gone())
+        signal.raise_signal(signal.SIGHUP)
+
+    monkeypatch.setattr(offline._OfflineJob, "self_check", hang_up)
+    with pytest.raises(KeyboardInterrupt):
+        run(5, checkpoint_every=100)
+    assert kept(tmp_path / "run") == [1]
 
 
 def test_a_flipped_byte_is_noticed_and_the_checkpoint_before_still_resumes(run, tmp_path):

@@ -83,7 +83,7 @@ def test_two_processes_save_resume_and_match_one_device(algorithm, layout, two_p
 def test_one_hosts_signal_or_mistake_stops_both_with_a_checkpoint_and_its_death_ends_the_other(two_processes):
     folder, statuses, outputs = two_processes
     for output in outputs:
-        assert "calls of [4] rows: KeyboardInterrupt" in output
+        assert "calls of [4] rows: Stopped" in output
         assert "calls of [4, 4, 4] rows: UserError" in output
         assert "ZeroDivisionError" in output
     assert {path.name for path in (folder / "troubled/checkpoints").iterdir()} == {"1", "2"}

@@ -3,9 +3,12 @@
 from types import SimpleNamespace
 
 import numpy as np
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from rlhfjax.data.rendering import Renderer
 from rlhfjax.training import decode_rollout, encode_batch, encode_prompts
+from rlhfjax.training.text import token_texts
 from tests.tiny import tiny_tokenizer
 
 ASKED, ANSWERED = [{"role": "user", "content": "hi"}], [{"role": "assistant", "content": "<think>add</think>4"}]
@@ -52,3 +55,11 @@ def test_an_encoders_long_prompt_keeps_its_task_and_its_eos():
     source = tokenizer.decode(found.tokens[found.mask & ~found.trained].tolist())
     assert source.startswith("sum: it")
     assert source.endswith("<|endoftext|>")
+
+
+def test_a_stray_byte_does_not_stop_the_logging_of_tokens():
+    backend = Tokenizer(models.BPE({"a": 0, "<0x0A>": 1, "<0xF0>": 2}, [], byte_fallback=True))
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    prompts = SimpleNamespace(tokens=np.array([[0]]))
+    rollout = SimpleNamespace(prompts=prompts, tokens=np.array([[1, 2, 0, 0]]), lengths=np.array([4]))
+    assert next(token_texts(PreTrainedTokenizerFast(tokenizer_object=backend), rollout)) == ["\n", "", "a", "a"]

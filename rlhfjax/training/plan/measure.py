@@ -9,6 +9,7 @@ import jax
 from jax.sharding import Mesh
 
 from rlhfjax.algorithms.update import check_split
+from rlhfjax.errors import UserError, first_line
 from rlhfjax.training.offline_settings import KTOSettings
 from rlhfjax.training.online_settings import PPOSettings
 from rlhfjax.training.plan.hlo import Program
@@ -52,8 +53,8 @@ def _phase(function: Any, arguments: tuple[Any, ...], open_loops: dict[str, int]
     except jax.errors.JaxRuntimeError as error:
         # The compiler gives no program that it knows cannot fit, but says how much it would have used.
         used = re.search(r"(temporaries \(|Used |Allocation \(size=)([\d.]+)([KMGT]?)", str(error))
-        if used is None or "RESOURCE_EXHAUSTED" not in str(error):
-            raise
+        if used is None or "hbm" not in first_line(error).lower():
+            raise UserError(f"The TPU compiler refused this run: {first_line(error)[:400]}") from error
         working = int(float(used[2]) * 1024 ** ["", *"KMGT"].index(used[3]))
         working -= _bytes_a_chip(arguments) if used[1] == "Used " else 0
         return {"compiled": False, "working_bytes": working, "flops": None, "collectives": {}}

@@ -11,9 +11,10 @@ from jax.sharding import Mesh
 from rlhfjax.algorithms import Batch, make_kto, make_ppo
 from rlhfjax.errors import UserError
 from rlhfjax.hub.source import Source
-from rlhfjax.models import Policy, Prompts, Sequences, init_lora, weight_shardings
+from rlhfjax.models import Policy, Prompts, Sequences, init_lora
 from rlhfjax.models.generation import check_fits
 from rlhfjax.models.lora import in_blocks
+from rlhfjax.models.sharding import weight_shardings
 from rlhfjax.parallel.mesh import on_mesh, shardings_after
 from rlhfjax.parallel.rows import row_sharding
 from rlhfjax.training.classifier_reward import rows_a_device, sharded_scorer, widths
