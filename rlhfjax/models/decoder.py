@@ -4,6 +4,7 @@ The network is called as (tokens, layout, cells, cache=None), and returns the hi
 keys and values: those of `tokens`, or the cache's with them added.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -49,6 +50,18 @@ def init_decoder(network: Any, key: jax.Array, labels: int | None) -> Params:
     return {**network.init(key, one, Layout(one > 0), one[0] - 1)["params"], **init_head(key, network.config, labels)}
 
 
+def transformer_policy(config: TransformerConfig, eos_tokens: tuple[int, ...], **functions: Any) -> Policy:
+    return Policy(
+        **functions,
+        repeat_cache=repeat_cache,
+        for_decoding=partial(for_decoding, dtype=config.dtype),
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        max_positions=config.max_positions,
+        eos_tokens=eos_tokens,
+    )
+
+
 def decoder_policy(network: Any, eos_tokens: tuple[int, ...]) -> Policy:
     config = network.config
 
@@ -66,18 +79,8 @@ def decoder_policy(network: Any, eos_tokens: tuple[int, ...]) -> Policy:
         last, layers = network.apply({"params": params}, tokens[:, None], layout, jnp.arange(len(tokens)), cache)
         return last, cache.advanced(layers)
 
-    return Policy(
-        hidden=hidden,
-        logits=lambda params, hidden: output_logits(config, params, hidden),
-        prefill=prefill,
-        decode=decode,
-        repeat_cache=repeat_cache,
-        for_decoding=lambda params: for_decoding(params, config.dtype),
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        max_positions=config.max_positions,
-        eos_tokens=eos_tokens,
-    )
+    logits = partial(output_logits, config)
+    return transformer_policy(config, eos_tokens, hidden=hidden, logits=logits, prefill=prefill, decode=decode)
 
 
 def decoder_classifier(network: Any, labels: tuple[str, ...]) -> Classifier:

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 
-from rlhfjax.models.attention import KeysValues, KVCache, Sight, attend, remember, repeat_cache, split_heads
-from rlhfjax.models.decoder import init_head, output_logits
+from rlhfjax.models.attention import KeysValues, KVCache, Sight, attend, remember, split_heads
+from rlhfjax.models.decoder import init_head, output_logits, transformer_policy
 from rlhfjax.models.layers import ACTIVATIONS, Linear, TransformerConfig, embedding, rms_norm, scanned
 from rlhfjax.models.layout import Layout
 from rlhfjax.models.policy import Budget, Params, Policy
-from rlhfjax.models.sharding import for_decoding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,15 +145,7 @@ def t5_policy(config: T5Config, eos_tokens: tuple[int, ...] = ()) -> Policy:
         last, (layers, _) = run(params, tokens[:, None], one, Source(Layout(cache.prompt_mask)), cache)
         return last, cache._replace(response=cache.response.advanced(layers))
 
-    return Policy(
-        hidden=hidden,
-        logits=lambda params, hidden: output_logits(config, params, hidden * config.output_scale),
-        prefill=prefill,
-        decode=decode,
-        repeat_cache=repeat_cache,
-        for_decoding=lambda params: for_decoding(params, config.dtype),
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        max_positions=config.max_positions,
-        eos_tokens=eos_tokens,
-    )
+    def logits(params: Params, hidden: jax.Array) -> jax.Array:
+        return output_logits(config, params, hidden * config.output_scale)
+
+    return transformer_policy(config, eos_tokens, hidden=hidden, logits=logits, prefill=prefill, decode=decode)

@@ -7,7 +7,7 @@ import numpy as np
 
 Lines = list[dict[str, Any]]
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-STYLES = ("-", "--", ":")
+STYLES = ("-", "--", ":", "-.")
 MOST_POINTS = 600
 
 
@@ -21,8 +21,7 @@ PANELS = (
     Panel("Reward", ("reward", "eval_reward")),
     Panel("KL, penalised and exact", ("kl", "kl_exact")),
     Panel("Reward against KL", ("reward",), "kl_exact"),
-    Panel("Loss", ("loss", "eval_loss")),
-    Panel("Policy and value losses", ("policy_loss", "value_loss")),
+    Panel("Losses", ("loss", "eval_loss", "policy_loss", "value_loss")),
     Panel("Entropy a token", ("entropy",)),
     Panel("Response length", ("response_length",)),
     Panel("Accuracy", ("accuracy", "eval_accuracy", "eval_longer_accuracy")),
