@@ -7,7 +7,7 @@ setup: .venv/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q -e ".[test,lint]"
+	$(BIN)/python -m pip install -q --no-compile -e ".[test,lint]"
 	touch $@
 
 demo: setup
@@ -28,7 +28,7 @@ lint: setup
 # An environment of its own, so that `make test` shows that nothing else needs torch.
 .venv-parity/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-parity
-	.venv-parity/bin/python -m pip install -q -e ".[parity]"
+	.venv-parity/bin/python -m pip install -q --no-compile -e ".[parity]"
 	touch $@
 
 parity: .venv-parity/ready
@@ -37,7 +37,7 @@ parity: .venv-parity/ready
 # libtpu gets an environment of its own, and no network: by default it asks a cloud's metadata server.
 .venv-tpu/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-tpu
-	.venv-tpu/bin/python -m pip install -q -e ".[tpu,testing]" pytest pytest-xdist
+	.venv-tpu/bin/python -m pip install -q --no-compile -e ".[tpu,testing]" pytest pytest-xdist
 	touch $@
 
 tpu-compile: .venv-tpu/ready

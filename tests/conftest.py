@@ -9,6 +9,8 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # tiny models spend their time compiling
 jax.config.update("jax_traceback_in_locations_limit", 0)  # and lowering
+if jax.__version_info__ < (0, 11):  # its older code generator compiles a third faster; an unknown flag would be fatal
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )

@@ -78,8 +78,8 @@ def _microbatches(rows: Rows, config: UpdateConfig, axis_name: str | None) -> Ro
 
 
 def _joined(microbatches: Rows) -> Rows:
-    count, shards = row_count(microbatches), axis_size(*ROW_AXES)
-    return jax.tree.map(lambda x: _exchanged(x.reshape(-1, *x.shape[2:]), count, shards), microbatches)
+    shards = axis_size(*ROW_AXES)
+    return jax.tree.map(lambda x: _exchanged(x.reshape(-1, *x.shape[2:]), len(x), shards), microbatches)
 
 
 def _exchanged(x: jax.Array, outer: int, inner: int) -> jax.Array:

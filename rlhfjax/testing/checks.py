@@ -29,6 +29,8 @@ from rlhfjax.testing.search import (
 
 Function = Callable[[Batch], Any]
 EXAMPLES = 60
+# Steps to try: the usual one, one for a sharp bend, and one for a function that narrows what it is given.
+DIFFERENCES = ((1e-7, np.float64), (1e-11, np.float64), (1e-3, np.float32))
 
 
 def _results_of(function: Function) -> Callable[[Batch], list[jax.Array]]:
@@ -96,10 +98,10 @@ def check_gradients(
     differentiated = jax.jit(partial(with_gradients, of_batch))
 
     @partial(jax.jit, static_argnums=1)
-    def slopes(batch: Batch, name: str, epsilon: float) -> tuple[jax.Array, jax.Array]:
+    def slopes(batch: Batch, name: str, step: float, epsilon: float) -> tuple[jax.Array, jax.Array]:
         """On the left and on the right of each entry, and how far rounding of `epsilon` may have moved them."""
         x, arrays = getattr(batch, name), of_batch(batch)
-        here, step = summary(arrays), epsilon**0.45
+        here = summary(arrays)
         nudges = jnp.array([-step, step])[:, None, None] * jnp.eye(x.size)
         moved = jnp.vectorize(
             lambda nudge: summary(of_batch(dataclasses.replace(batch, **{name: x + nudge.reshape(x.shape)}))),
@@ -128,8 +130,8 @@ def check_gradients(
                 if name in (*constants, *surrogates):
                     continue
                 found = gradient.ravel()
-                for dtype in (np.float64, np.float32):  # the function may narrow what it is given
-                    sides, rounding = jax.device_get(slopes(wide, name, float(np.finfo(dtype).eps)))
+                for step, dtype in DIFFERENCES:
+                    sides, rounding = jax.device_get(slopes(wide, name, step, float(np.finfo(dtype).eps)))
                     nearest = np.clip(found, sides.min(0) - rounding, sides.max(0) + rounding)
                     if np.allclose(found, nearest, 1e-6, 1e-6):
                         break

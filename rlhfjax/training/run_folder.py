@@ -152,8 +152,8 @@ class RunFolder:
         for name, digest in digests.items():
             require(len(set(texts_from_all(digest))) == 1, f"The hosts were given different contents as {flag(name)}.")
         shared = {name: value for name, value in self.config["settings"].items() if name not in HOSTS_OWN_SETTINGS}
-        digest = zlib.crc32(json.dumps(shared, sort_keys=True).encode())
-        require(len(set(texts_from_all(str(digest)))) == 1, "The hosts were given different flags.")
+        flags = zlib.crc32(json.dumps(shared, sort_keys=True).encode())
+        require(len(set(texts_from_all(str(flags)))) == 1, "The hosts were given different flags.")
 
         def claim() -> None:
             self.path.mkdir(parents=True, exist_ok=True)

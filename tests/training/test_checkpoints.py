@@ -34,6 +34,7 @@ def kept(folder):
     return sorted(int(path.name) for path in (folder / "checkpoints").iterdir())
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_outlives_the_latest_ones_and_a_resume_and_is_exported(run, tmp_path):
     options = {"eval_data": datasets.Dataset.from_dict({"text": ["It is a quiz"]}), "keep_checkpoints": 1}
     run(7, keep_best="eval_loss", **options)

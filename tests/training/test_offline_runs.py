@@ -57,6 +57,7 @@ def test_kto_starts_at_a_half_and_resumes_bit_for_bit(run, tmp_path, one_device)
     assert len({(tmp_path / out / "model/model.safetensors").read_bytes() for out in ("run", "resumed")}) == 1
 
 
+@pytest.mark.slow
 def test_a_reference_computed_ahead_is_dropped_and_changes_nothing(run, monkeypatch):
     live = run("kto", "--unpair --steps 4")
     references, step = [], offline._OfflineJob.step

@@ -96,6 +96,7 @@ def test_a_larger_steps_resumes_bit_for_bit_and_nothing_compiles_after_the_first
     assert outcome(tmp_path / "run") == outcome(finished.out)
 
 
+@pytest.mark.slow
 def test_one_device_gives_the_run_of_four_and_resumes_it(finished, again, tmp_path, request):
     again(steps=1)
     request.getfixturevalue("one_device")
