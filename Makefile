@@ -32,7 +32,7 @@ lint: setup
 	touch $@
 
 parity: .venv-parity/ready
-	.venv-parity/bin/pytest -q -n 2 tests/parity
+	OMP_NUM_THREADS=1 .venv-parity/bin/pytest -q -n 2 tests/parity
 
 # libtpu gets an environment of its own, and no network: by default it asks a cloud's metadata server.
 .venv-tpu/ready: pyproject.toml

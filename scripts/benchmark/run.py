@@ -161,7 +161,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--peers", type=Path, default=Path(".venv-peers"), help="where TRL is, or will be, installed")
     parser.add_argument("--alone", action="store_true", help="leave out TRL")
-    parser.add_argument("--once", action="store_true", help="leave out the second start, from the compilation cache")
+    parser.add_argument("--once", action="store_true", help="leave out the start from the cache, and any second peer")
     arguments = parser.parse_args()
 
     settings = dict(WORKLOADS[arguments.workload])
@@ -175,7 +175,7 @@ def main() -> None:
         ours = run_ours(settings, scratch, arguments.once)
         show("rlhfjax", ours)
         peers = {"ppo": ["classic"], "grpo": ["current"], "kto": list(PEERS)}[settings["command"]]
-        for peer in [] if arguments.alone or "lora_rank" in settings else peers:
+        for peer in [] if arguments.alone or "lora_rank" in settings else peers[: 1 if arguments.once else None]:
             theirs = run_peer(peer_python(arguments.peers, peer), settings, scratch / peer)
             ratios = {f"{kind}_ratio": theirs[f"{kind}_s"] / ours[f"{kind}_s"] for kind in ("median", "mean")}
             show(PEERS[peer][0], theirs | ratios)

@@ -25,8 +25,9 @@ def pod(topology: str) -> tuple[list[Any], int]:
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+    os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # its lock is for chips, and compiling takes none
     jax.config.update("jax_platforms", "cpu")
     try:
         return list(topologies.get_topology_desc(topology, "tpu").devices), int(CAPACITY[found[1]])
     except RuntimeError as error:
-        raise UserError(f"The TPU compiler knows no --topology {topology}: {first_line(error)}") from error
+        raise UserError(f"The TPU compiler cannot describe --topology {topology}: {first_line(error)}") from error
