@@ -7,6 +7,7 @@ from rlhfjax.data.sources import Source
 from rlhfjax.errors import require
 from rlhfjax.training import ClassifierReward, GenerateSettings, PPOSettings, generate_text, train_ppo
 from rlhfjax.training.console import printable, say
+from rlhfjax.training.rewards import is_function
 
 OPENERS = Path(__file__).parent / "openers"
 SAMPLES_EACH, SHOWN = 2, 6
@@ -39,7 +40,7 @@ class DemoSettings(PPOSettings):
 def run_demo(settings: DemoSettings) -> None:
     # Checked first, and not kept: its memory is better spent on training.
     is_judge = (
-        ".py:" not in settings.reward and len(ClassifierReward(settings.reward, settings.reward_label).labels) > 1
+        not is_function(settings.reward) and len(ClassifierReward(settings.reward, settings.reward_label).labels) > 1
     )
     require(is_judge, "The demo counts positive samples, so its --reward needs two labels or more. Use rlhfjax ppo.")
     train_ppo(settings)

@@ -46,7 +46,7 @@ def _glibc(function: str, *arguments: int) -> None:
 def tuned_allocator() -> Iterator[None]:
     """glibc has it the wrong way round for us: it returns what each step frees, and keeps what a compilation does.
 
-    A step on a CPU would then spend a fifth of its time in page faults, on memory that it had a moment before.
+    A step on a CPU would then spend time in page faults, on memory that it had a moment before.
     """
 
     def release(event: str, duration_secs: float, **_: Any) -> None:
@@ -64,6 +64,12 @@ def tuned_allocator() -> Iterator[None]:
             _glibc("mallopt", option, usual)
 
 
+def check_batch(devices: int, row_shards: int, batch: int, **smaller: int | None) -> None:
+    """Every device feeds an equal part of a batch. Its smaller parts need only be shared among the shards of rows."""
+    check_split(devices, batch=batch)
+    check_split(row_shards, batch=batch, **smaller)
+
+
 class Devices:
     """Where a run's steps go: on the one device, pmapped over all, or on a mesh."""
 
@@ -73,8 +79,7 @@ class Devices:
         self.row_shards = self.count // (self.mesh.shape.get("tensor", 1) if self.mesh else 1)
 
     def check(self, batch: int, **smaller: int | None) -> None:
-        check_split(self.count, batch=batch)
-        check_split(self.row_shards, batch=batch, **smaller)
+        check_batch(self.count, self.row_shards, batch, **smaller)
 
     def own_rows(self, batch_size: int) -> np.ndarray:
         return np.arange(batch_size) if self.mesh is None else own_rows(batch_size, self.mesh)

@@ -8,20 +8,20 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from rlhfjax.algorithms.update import check_split
 from rlhfjax.errors import UserError, first_line
 from rlhfjax.training.offline_settings import KTOSettings
 from rlhfjax.training.online_settings import PPOSettings
 from rlhfjax.training.plan.hlo import Program
 from rlhfjax.training.plan.programs import kto_programs, ppo_programs
+from rlhfjax.training.runtime import check_batch
 
 Plan = dict[str, Any]
 
 
 def make_plan(s: PPOSettings | KTOSettings, mesh: Mesh, capacity: int) -> Plan:
     shards = mesh.size // mesh.shape["tensor"]
-    check_split(mesh.size, batch=s.batch_size)
-    check_split(shards, batch=s.batch_size, minibatch=getattr(s, "minibatch_size", None), microbatch=s.microbatch_size)
+    minibatch = getattr(s, "minibatch_size", None)
+    check_batch(mesh.size, shards, s.batch_size, minibatch=minibatch, microbatch=s.microbatch_size)
     programs = ppo_programs(s, mesh) if isinstance(s, PPOSettings) else kto_programs(s, mesh)
     resident = {name: _bytes_a_chip(tree) for name, tree in programs.resident.items()}
     phases = {name: _phase(*call, programs.open_loops, mesh.size) for name, call in programs.phases.items()}
