@@ -11,10 +11,18 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rlhfjax.errors import UserError, require
-from rlhfjax.parallel.rows import as_arrays, check_one_length, row_sharding, to_devices
+from rlhfjax.parallel.rows import as_arrays, check_one_length, in_turn, row_sharding, to_devices
 
 Algorithm = TypeVar("Algorithm", bound=Any)
 AXES = ("data", "fsdp", "tensor")
+# Lets a layer's products hide the gathers of its weights, which the compiler does not do for v6e by default.
+TPU_OPTIONS = {
+    "xla_enable_async_all_gather": "true",
+    "xla_tpu_enable_async_collective_fusion": True,
+    "xla_tpu_enable_async_collective_fusion_fuse_all_gather": "true",
+    "xla_tpu_enable_async_collective_fusion_multiple_steps": True,
+    "xla_tpu_overlap_compute_collective_tc": True,
+}
 
 
 def mesh_sizes(text: str, devices: int) -> tuple[int, ...]:
@@ -63,9 +71,10 @@ def on_mesh(function: Callable[..., Any], mesh: Mesh, state_shardings: Any = Non
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return function(*arguments)
 
+    jit = partial(jax.jit, compiler_options=TPU_OPTIONS if mesh.devices.flat[0].platform == "tpu" else None)
     if state_shardings is None:
-        return jax.jit(traced, out_shardings=row_sharding(mesh))
-    return jax.jit(traced, out_shardings=(state_shardings, NamedSharding(mesh, PartitionSpec())), donate_argnums=0)
+        return jit(traced, out_shardings=row_sharding(mesh))
+    return jit(traced, out_shardings=(state_shardings, NamedSharding(mesh, PartitionSpec())), donate_argnums=0)
 
 
 def init_on(mesh: Mesh, algorithm: Any, key: jax.Array, params: Any, base: Any = None) -> tuple[Any, Any]:
@@ -78,7 +87,7 @@ def init_on(mesh: Mesh, algorithm: Any, key: jax.Array, params: Any, base: Any =
     frozen = []
     shapes = jax.eval_shape(state_alone, key, params)
     jax.eval_shape(lambda: frozen.append(algorithm.init(key, params, base)[1]))
-    return jax.jit(state_alone, out_shardings=shardings_after(shapes, params, mesh))(key, params), frozen[0]
+    return in_turn(jax.jit(state_alone, out_shardings=shardings_after(shapes, params, mesh))(key, params)), frozen[0]
 
 
 def mesh_algorithm(algorithm: Algorithm, mesh: Mesh) -> Algorithm:
@@ -95,7 +104,7 @@ def mesh_algorithm(algorithm: Algorithm, mesh: Mesh) -> Algorithm:
 
     def row_wise(function: Callable[..., Any]) -> Callable[..., Any]:
         jitted = on_mesh(function, mesh)
-        return lambda state, frozen, *rows: jitted(state, frozen, *rows_of(rows))
+        return lambda state, frozen, *rows: in_turn(jitted(state, frozen, *rows_of(rows)))
 
     @cache
     def step_for(structure: Any, *shardings: NamedSharding) -> Any:
@@ -103,7 +112,7 @@ def mesh_algorithm(algorithm: Algorithm, mesh: Mesh) -> Algorithm:
 
     def train_step(state: Any, frozen: Any, *rows: Any) -> Any:
         arrays, structure = jax.tree.flatten(state)
-        return step_for(structure, *(x.sharding for x in arrays))(state, frozen, *rows_of(rows))
+        return in_turn(step_for(structure, *(x.sharding for x in arrays))(state, frozen, *rows_of(rows)))
 
     special = {"init": partial(init_on, mesh, algorithm), "train_step": train_step}
     functions = {name: special.get(name) or row_wise(f) for name, f in vars(algorithm).items() if callable(f)}

@@ -8,7 +8,7 @@ import jax
 
 from rlhfjax.errors import require
 from rlhfjax.parallel.mesh import init_on
-from rlhfjax.parallel.rows import as_arrays, check_one_length, check_shared, flat_mesh
+from rlhfjax.parallel.rows import as_arrays, check_one_length, check_shared, flat_mesh, in_turn
 
 Algorithm = TypeVar("Algorithm", bound=Any)
 
@@ -35,7 +35,7 @@ def pmap_algorithm(algorithm: Algorithm, devices: Sequence[Any] | None = None) -
 
         def call(state: Any, frozen: Any, *rows: Any) -> Any:
             check_one_length(as_arrays(rows))
-            return pmapped(state, frozen, jax.tree.map(split, as_arrays(rows)))
+            return in_turn(pmapped(state, frozen, jax.tree.map(split, as_arrays(rows))))
 
         return call
 

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rlhfjax.parallel.rows import in_turn
+
 
 @jax.jit
 def _checksum(x: jax.Array) -> jax.Array:
@@ -20,5 +22,5 @@ def _checksum(x: jax.Array) -> jax.Array:
 
 
 def arrays_digest(arrays: Any) -> str:
-    sums = jax.device_get([_checksum(x) for x in jax.tree.leaves(arrays)])
+    sums = jax.device_get([in_turn(_checksum(x)) for x in jax.tree.leaves(arrays)])
     return f"{zlib.crc32(np.array(sums, '<u4').tobytes()):08x}"
