@@ -1,5 +1,6 @@
 """One definition of the policy's distribution, shared by sampling and scoring."""
 
+from collections.abc import Callable
 from functools import partial
 
 import chex
@@ -27,6 +28,8 @@ def policy_logits(
     checkify.debug_check(jnp.all(jnp.isfinite(largest)), "logits must not be NaN, and must leave a token in play")
 
     # Shift before dividing: GPT-2's logits lie near -100, and a low temperature would magnify their rounding.
+    if isinstance(temperature, int | float) and temperature > 0:
+        return (logits - largest) / temperature
     greedy = jnp.asarray(temperature) == 0
     likeliest = jax.lax.cond(greedy, partial(jnp.argmax, axis=-1), lambda x: jnp.zeros(x.shape[:-1], int), logits)
     out_of_play = jnp.where(greedy, ~_is_token(logits, likeliest), logits == -jnp.inf)
@@ -131,22 +134,39 @@ def allowed_tokens(
     chex.assert_scalar_non_negative(top_k)
     assert_scalars(top_p=top_p)
     logits = jax.lax.stop_gradient(policy_logits(logits, temperature, allowed))
-    leading = jax.lax.top_k(logits, top_k)[0] if 0 < top_k < logits.shape[-1] else None
+    return jax.lax.cond(
+        jnp.asarray(top_p) < 1, lambda: truncate(logits, top_k, top_p), lambda: truncate(logits, top_k, None)
+    )
 
-    def nucleus_floor() -> jax.Array:
-        descending = jnp.sort(logits, descending=True) if leading is None else leading
-        if leading is not None:
-            total = jnp.where(logits >= leading[..., -1:], jnp.exp(logits), 0).sum(-1, keepdims=True)
-        else:
-            total = jnp.exp(logits).sum(-1, keepdims=True)
-        probs = jnp.exp(descending) / total
-        return jnp.where(jnp.cumsum(probs, -1) - probs < top_p, descending, 0).min(-1, keepdims=True)
 
-    def top_k_floor() -> jax.Array:
-        return jnp.full_like(logits[..., :1], -jnp.inf) if leading is None else leading[..., -1:]
+def truncate(logits: jax.Array, top_k: int, top_p: ArrayLike | None) -> jax.Array:
+    """`allowed_tokens` of `policy_logits`, with top-p switched off while tracing if it is None."""
+    kept, whole = logits > -jnp.inf, jnp.dtype(f"int{8 * logits.dtype.itemsize}")
+    # Floats that are not negative are ordered as their bits are.
+    if 0 < top_k < logits.shape[-1]:
+        ranks = jnp.iinfo(whole).max - jnp.abs(logits).view(whole)
+        kept &= ranks >= _largest_whole(lambda floor: (ranks >= floor).sum(-1, keepdims=True) >= top_k, ranks)
+    if top_p is None:
+        return kept
+    probs = jnp.where(kept, jnp.exp(logits), 0)
+    mass = top_p * probs.sum(-1, keepdims=True)
 
-    floor = jax.lax.cond(jnp.asarray(top_p) < 1, nucleus_floor, top_k_floor)  # a cond, as the sort is slow
-    return (logits >= floor) & (logits > -jnp.inf)
+    def holds_the_mass(floor: jax.Array) -> jax.Array:
+        return jnp.where(probs.view(whole) >= floor, probs, 0).sum(-1, keepdims=True) >= mass
+
+    is_likeliest = logits == 0  # it stays whatever the mass
+    return kept & (is_likeliest | (probs.view(whole) >= _largest_whole(holds_the_mass, probs.view(whole))))
+
+
+def _largest_whole(holds: Callable[[jax.Array], jax.Array], like: jax.Array) -> jax.Array:
+    """`[..., 1]`: the largest integer that `holds`, if all below it do. Found a bit at a time, so it needs no sort."""
+    bits = 8 * like.dtype.itemsize - 1
+
+    def with_next_bit(turn: jax.Array, found: jax.Array) -> jax.Array:
+        trial = found | jnp.left_shift(like.dtype.type(1), bits - 1 - turn.astype(like.dtype))
+        return jnp.where(holds(trial), trial, found)
+
+    return jax.lax.fori_loop(0, bits, with_next_bit, jnp.zeros_like(like[..., :1]))
 
 
 @partial(jax.jit, static_argnames="top_k")
@@ -178,10 +198,14 @@ def sample_tokens(
     >>> int(token), float(logprob)
     (1, 0.0)
     """
+    allowed = allowed_tokens(logits, temperature=temperature, top_k=top_k, top_p=top_p, allowed=allowed)
+    return draw_tokens(key, policy_logits(logits, temperature, allowed))
+
+
+def draw_tokens(key: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`sample_tokens` of `policy_logits`."""
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
-    allowed = allowed_tokens(logits, temperature=temperature, top_k=top_k, top_p=top_p, allowed=allowed)
-    logits = policy_logits(logits, temperature, allowed)
     chex.assert_shape(key, logits.shape[:-1][: key.ndim], custom_message="one key, or one a row")
     draw = _draw
     for _ in range(key.ndim):

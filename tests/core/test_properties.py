@@ -155,6 +155,19 @@ def test_sampling_reports_the_truncated_distribution(quarters, top_k, top_p, tem
     assert_allclose(rl.token_logprobs(logits, token, temperature=temperature, allowed=allowed), logprob, atol=1e-6)
 
 
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 0.95), (300, 1.0), (300, 0.5), (0, 1e-9)])
+def test_truncating_a_large_vocabulary_with_ties_keeps_what_a_sort_would(top_k, top_p):
+    logits = (np.random.default_rng(0).normal(-100, 3, (6, 5000)).round(1) * [[1], [1], [1], [1], [9], [0]]).astype(
+        np.float32
+    )
+    found = rl.allowed_tokens(logits, top_k=top_k, top_p=top_p)
+    for row, allowed in zip(logits.astype(float), found, strict=True):
+        descending = np.sort(row)[::-1]
+        descending = descending[descending >= descending[top_k - 1]]
+        before = np.cumsum(softmax(descending)) - softmax(descending)
+        assert_array_equal(allowed, row >= descending[(before < top_p) | (top_p == 1)].min())
+
+
 def test_sample_frequencies_follow_the_distribution():
     logits = np.log([0.5, 0.3, 0.15, 0.05])
     tokens, _ = rl.sample_tokens(jax.random.key(0), np.tile(logits, (40_000, 1)), temperature=2.0, top_k=3)
