@@ -1,14 +1,21 @@
 """Small models and inputs that several test files share."""
 
+import dataclasses
 import json
+from contextlib import contextmanager
 from functools import cache
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
-from rlhfjax.models import Prompts, init_lora
+from rlhfjax.algorithms import packing
+from rlhfjax.models import Prompts, attention, init_lora, scoring
+from rlhfjax.models import cache as kv_cache
+from rlhfjax.models.attention import blockwise
+from rlhfjax.models.generation import token_loop
 from rlhfjax.models.gpt2 import GPT2Config, gpt2_policy, init_gpt2
 from rlhfjax.models.lora import overlay
 
@@ -183,3 +190,49 @@ def read_jsonl(path):
         raise AssertionError(f"{constant} is not strict JSON")
 
     return [json.loads(line, parse_constant=refuse) for line in path.read_text().splitlines()]
+
+
+def plain_policy(policy):
+    """The same network as a model of one's own would be: no packing, no shared prompt, and a cache of unknown form."""
+
+    def prefill(*arguments):
+        hidden, cache = policy.prefill(*arguments)
+        return hidden, [cache]
+
+    def decode(params, cache, tokens):
+        hidden, cache = policy.decode(params, cache[0], tokens)
+        return hidden, [cache]
+
+    return dataclasses.replace(
+        policy,
+        hidden=lambda *arguments: policy.hidden(*arguments[:5], None),
+        prefill=prefill,
+        decode=decode,
+        repeat_cache=None,
+        for_decoding=lambda params: params,
+    )
+
+
+@contextmanager
+def as_for_long_rows():
+    """Short rows take the paths that long ones do: blocks, compaction, several sizes of pack and chunks of logits."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kv_cache, "SMALLEST_BLOCK", 4)
+        patch.setattr(attention, "NARROWEST_BLOCKWISE", 1)
+        patch.setattr(blockwise, "BLOCK", 8)
+        patch.setattr(token_loop, "SHORTEST_COMPACTED", 1)
+        patch.setattr(token_loop, "MOST_HALVINGS", 2)
+        patch.setattr(packing, "SHORTEST_SIZED", 1)
+        patch.setattr(packing, "CPU_SIZES", (0.5, 1.0))
+        patch.setattr(scoring, "LOGITS_PER_CHUNK", 320 * 8)
+        yield
+
+
+def response_hidden(policy, params, prompts, tokens, lengths):
+    """`[B, T, D]`: in one plain pass, the states that `generate` drew these responses from."""
+    rows, longest = tokens.shape
+    mask = jnp.concatenate([prompts.mask, jnp.arange(longest) < lengths[:, None]], 1)
+    cells = jnp.arange(mask.size).reshape(mask.shape)[:, -longest:]
+    joined = jnp.concatenate([prompts.tokens, tokens], 1)
+    hidden = scoring.hidden_before(policy, params, joined, mask, cells.ravel(), prompts.tokens.shape[1])
+    return hidden.reshape(rows, longest, -1)

@@ -7,14 +7,13 @@ import chex
 import jax
 import optax
 
-from rlhfjax.algorithms.offline import Batch, Method, OfflineAlgorithm, OfflineConfig, PerRow, make_offline
+from rlhfjax.algorithms.offline import Batch, OfflineAlgorithm, OfflineConfig, PerRow, PolicyMethod, make_offline
 from rlhfjax.algorithms.update import Objective
 from rlhfjax.core import dpo_loss
 from rlhfjax.core.loss_aux import statistics
 from rlhfjax.errors import require_positive
 from rlhfjax.models import Policy
 from rlhfjax.models.policy import Params
-from rlhfjax.models.sequences import sequence_logprobs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,14 +34,13 @@ def make_dpo(
 
 
 @dataclass(frozen=True)
-class _DPO(Method):
+class _DPO(PolicyMethod):
     uses_reference: ClassVar[bool] = True
-    policy: Policy
     config: DPOConfig
 
     def forward(self, params: Params, batch: Batch) -> jax.Array:
         chex.assert_shape(batch.sequences.tokens, (None, 2, None))
-        return sequence_logprobs(self.policy, params, batch.sequences)
+        return super().forward(params, batch)
 
     def objective(self, outputs: jax.Array, constants: PerRow, axis_name: str | None) -> Objective:
         chosen, rejected = (outputs - constants["reference"]).T

@@ -80,6 +80,9 @@ class _GRPO(Steps[GRPOConfig]):
         experience = Experience(rollout, jnp.where(mask, advantages[:, None], 0), targets)
         return state, experience, {"group_reward_std": within_groups}
 
+    def has_other_losses(self, experience: Experience) -> jax.Array | bool:
+        return self.config.kl_as == "loss" and experience.targets["kl_coef"] != 0
+
     def other_losses(self, new: PerToken, experience: Experience, axis_name: str | None) -> tuple[Any, Metrics]:
         if self.config.kl_as == "reward":
             return 0.0, {}

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rlhfjax.algorithms.offline import Batch, Method, OfflineAlgorithm, OfflineConfig, PerRow, make_offline
+from rlhfjax.algorithms.offline import Batch, OfflineAlgorithm, OfflineConfig, PerRow, PolicyMethod, make_offline
 from rlhfjax.algorithms.state import Metrics
 from rlhfjax.algorithms.update import Objective
 from rlhfjax.core import kto_loss, kto_reference_point, masked_mean
@@ -41,13 +41,15 @@ def make_kto(
 
 
 @dataclass(frozen=True)
-class _KTO(Method):
+class _KTO(PolicyMethod):
     uses_reference: ClassVar[bool] = True
-    policy: Policy
     config: KTOConfig
 
     def reference(self, params: Params, batch: Batch) -> jax.Array:
-        return jnp.stack([self.forward(params, batch), self.constants(params, batch)["mismatched"]], -1)
+        if batch.joint_budget is None or batch.mismatched is None:
+            return jnp.stack([self.forward(params, batch), self.constants(params, batch)["mismatched"]], -1)
+        sides = (side.replace(budget=batch.joint_budget) for side in (batch.sequences, batch.mismatched))
+        return sequence_logprobs(self.policy, params, jax.tree.map(lambda *x: jnp.stack(x, 1), *sides))
 
     def constants(self, params: Params, batch: Batch) -> PerRow:
         if batch.labels is None or batch.mismatched is None:
@@ -59,9 +61,6 @@ class _KTO(Method):
         z0 = kto_reference_point(logratios, axis_name=axis_name)
         unclamped = masked_mean(logratios, jnp.ones_like(logratios, bool), axis_name=axis_name)
         return constants | {"z0": jnp.full_like(logratios, z0), "z0_unclamped": jnp.full_like(logratios, unclamped)}
-
-    def forward(self, params: Params, batch: Batch) -> jax.Array:
-        return sequence_logprobs(self.policy, params, batch.sequences)
 
     def objective(self, outputs: jax.Array, constants: PerRow, axis_name: str | None) -> Objective:
         pooled = {name: constants[name][0] for name in ("z0", "z0_unclamped")}

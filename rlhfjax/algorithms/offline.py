@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -10,10 +11,22 @@ import optax
 from flax import struct
 
 from rlhfjax.algorithms.state import Frozen, Metrics, TrainState, initial_fields
-from rlhfjax.algorithms.update import Objective, UpdateConfig, apply_gradient, map_microbatches, summed_gradient
+from rlhfjax.algorithms.update import (
+    Objective,
+    UpdateConfig,
+    add_gradient,
+    apply_gradient,
+    device_count,
+    own_microbatch,
+    row_count,
+    summed_gradient,
+)
 from rlhfjax.errors import require
-from rlhfjax.models import Sequences
-from rlhfjax.models.policy import Params
+from rlhfjax.models import Policy, Sequences
+from rlhfjax.models.lora import overlay
+from rlhfjax.models.policy import Params, SharedBudget
+from rlhfjax.models.sequences import sequence_logprobs
+from rlhfjax.models.shards import Rows, by_shard
 
 PerRow = dict[str, jax.Array]
 
@@ -35,12 +48,19 @@ class Batch(struct.PyTreeNode):
     """Reward models: `[B]`, added to the config's margin."""
     reference: jax.Array | None = None
     """KTO and DPO: the result of `reference_logprobs`, if it was computed ahead."""
+    joint_budget: SharedBudget | None = struct.field(pytree_node=False, default=None)
+    """KTO: if given, the reference reads each prompt once for both of its completions."""
 
 
 class Method(ABC):
     """What sets an offline algorithm apart."""
 
     uses_reference: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def network(self) -> Any:
+        """The function that runs the model's blocks."""
 
     def reference(self, params: Params, batch: Batch) -> jax.Array:
         """What the reference contributes to each row."""
@@ -86,11 +106,51 @@ class OfflineAlgorithm:
         return {"loss": loss, **metrics, **self._method.held_out_metrics(outputs, constants)}
 
 
+@dataclass(frozen=True)
+class PolicyMethod(Method):
+    """One that trains a language model on the log-probabilities of its sequences."""
+
+    policy: Policy
+
+    @property
+    def network(self) -> Any:
+        return self.policy.hidden
+
+    def forward(self, params: Params, batch: Batch) -> jax.Array:
+        return sequence_logprobs(self.policy, params, batch.sequences)
+
+
+def _scan_microbatches(function: Callable[[Any, Rows], tuple[Any, Rows]], start: Any, rows: Rows, size: int) -> Any:
+    """Scans `function` over `size` of the rows at a time, and joins its outputs."""
+    if size == row_count(rows):
+        return function(start, rows)
+    end, outputs = jax.lax.scan(function, start, jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), rows))
+    return end, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), outputs)
+
+
 def make_offline(
     method: Method, optimizer: optax.GradientTransformation, config: UpdateConfig, axis_name: str | None
 ) -> OfflineAlgorithm:
+    def microbatch(batch: Batch) -> int:
+        return own_microbatch(row_count(batch) * device_count(axis_name), config, axis_name)
+
     def each_microbatch(function: Callable[[Params, Batch], Any], params: Params, batch: Batch) -> Any:
-        return map_microbatches(lambda rows: function(params, rows), batch, config, axis_name)
+        def on_shard(params: Params, rows: Batch) -> Any:
+            return _scan_microbatches(lambda _, part: (None, function(params, part)), None, rows, size)[1]
+
+        size = microbatch(batch)
+        return by_shard(on_shard, params, batch, method.network)
+
+    def own_gradient(size: int, params: Params, base: Params, rows: tuple[Batch, PerRow]) -> tuple[Params, jax.Array]:
+        def objective(part: tuple[Batch, PerRow], params: Params) -> tuple[Objective, jax.Array]:
+            outputs = method.forward(overlay(base, params["model"]), part[0])
+            return method.objective(outputs, part[1], None), outputs
+
+        # A single microbatch needs no second copy of the gradient to sum into.
+        start = None if size == row_count(rows) else optax.tree.zeros_like(params)
+        return _scan_microbatches(
+            lambda total, part: add_gradient(total, partial(objective, part), params), start, rows, size
+        )
 
     def init(key: jax.Array, params: Params, base: Params = None) -> tuple[TrainState, Frozen]:
         state = TrainState(**initial_fields(key, {"model": params}, optimizer))
@@ -109,14 +169,10 @@ def make_offline(
         return constants
 
     def train_step(state: TrainState, frozen: Frozen, batch: Batch) -> tuple[TrainState, Metrics]:
-        grads, objective = summed_gradient(
-            lambda params, rows: method.forward(frozen.under(params["model"]), rows[0]),
-            lambda outputs, rows, axis_name: method.objective(outputs, rows[1], axis_name),
-            state.params,
-            (batch, method.pool(constants_of(state, frozen, batch), axis_name)),
-            config,
-            axis_name,
-        )
+        constants = method.pool(constants_of(state, frozen, batch), axis_name)
+        gradient, rows = partial(own_gradient, microbatch(batch)), (batch, constants)
+        grads, outputs = summed_gradient(gradient, state.params, frozen.base, rows, method.network, axis_name)
+        objective = method.objective(outputs, constants, axis_name)
         state, metrics = apply_gradient(state, grads, objective, optimizer, config)
         return state.replace(step=state.step + 1), metrics
 

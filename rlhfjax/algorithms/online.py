@@ -13,23 +13,27 @@ import optax
 from flax import struct
 
 from rlhfjax import core
-from rlhfjax.algorithms.online_config import OnlineConfig
+from rlhfjax.algorithms.online_config import OnlineConfig, check_slots
+from rlhfjax.algorithms.packing import Pack, PackPlan, fold_packs, plan_packs
 from rlhfjax.algorithms.rollouts import PerToken, Rollout, against_reference, rescored, rollout_metrics
 from rlhfjax.algorithms.state import Frozen, Metrics, TrainState, initial_fields
 from rlhfjax.algorithms.update import (
     Objective,
+    add_gradient,
     apply_gradient,
     check_split,
     device_count,
     gathered,
-    map_microbatches,
+    own_microbatch,
     own_part,
     row_count,
     summed_gradient,
 )
 from rlhfjax.errors import require
 from rlhfjax.models import Policy, Prompts, generate
+from rlhfjax.models.lora import overlay
 from rlhfjax.models.policy import Params
+from rlhfjax.models.shards import by_shard, shard_count, take_rows
 
 Config = TypeVar("Config", bound=OnlineConfig)
 KL_ESTIMATORS = {"k1": core.kl_k1, "k2": core.kl_k2, "k3": core.kl_k3, "abs": core.kl_abs}
@@ -87,6 +91,10 @@ class Steps(ABC, Generic[Config]):
     def values(self, params: Params, hidden: jax.Array) -> jax.Array | None:
         return None
 
+    def has_other_losses(self, experience: Experience) -> jax.Array | bool:
+        """Whether each row has a gradient even if its advantages are 0."""
+        return True
+
     def first_state(self, key: jax.Array, params: Params) -> OnlineState:
         return OnlineState(**initial_fields(key, params, self.optimizer), kl_coef=jnp.float32(self.config.kl_coef))
 
@@ -102,11 +110,14 @@ class Steps(ABC, Generic[Config]):
         return OnlineAlgorithm(init, jax.jit(self.rollout), train_step, self.axis_name)
 
     def rollout(self, state: OnlineState, frozen: Frozen, prompts: Prompts) -> Rollout:
-        batch_size, group = row_count(prompts) * device_count(self.axis_name), self.config.responses_a_prompt
+        c, devices = self.config, device_count(self.axis_name)
+        batch_size, group = row_count(prompts) * devices, c.responses_a_prompt
         check_split(1, batch=batch_size, group=group)
         rows = own_part(jnp.arange(batch_size), self.axis_name)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(_step_key(state, SAMPLING_STREAM), rows)
-        responses = generate(self.policy, frozen.under(state.params["model"]), keys, prompts, self.config, group)
+        weights, slots = frozen.under(state.params["model"]), c.rollout_slots
+        check_slots(slots, devices * shard_count())
+        responses = generate(self.policy, weights, keys, prompts, c, group, slots and slots // devices)
         values = self.values(state.params, responses.hidden)
         return Rollout(**vars(responses), values=None if values is None else jnp.where(responses.mask, values, 0))
 
@@ -124,9 +135,8 @@ class Steps(ABC, Generic[Config]):
         rollout = rollout.replace(mask=mask)
 
         with jax.named_scope("reference"):
-            weights, reference = frozen.under(state.params["model"]), frozen.under(frozen.reference)
-            measure = partial(against_reference, self.policy, c, weights, reference)
-            measured = map_microbatches(measure, rollout, c, axis_name)
+            measure = partial(self._against_reference, self._plan(rollout, batch_size, c.responses_a_prompt))
+            measured = by_shard(measure, (state.params["model"], frozen), rollout, self.policy.hidden)
         if c.kl_penalty == "exact":
             measured["kl"] = measured["kl_exact"]
         else:
@@ -150,11 +160,53 @@ class Steps(ABC, Generic[Config]):
             kl_coef = jnp.where(jnp.isfinite(adapted), adapted, kl_coef)
         return state.replace(step=state.step + 1, kl_coef=kl_coef), metrics | own_metrics | loss_metrics
 
-    def _forward(self, frozen: Frozen, params: Params, experience: Experience) -> PerToken:
-        weights, with_entropy = frozen.under(params["model"]), self.config.entropy_coef > 0
-        new, hidden = rescored(self.policy, self.config, weights, experience.rollout, with_entropy)
-        values = self.values(params, hidden)
-        return new if values is None else new | {"values": values}
+    def _plan(self, rollout: Rollout, rows: int, group: int) -> PackPlan:
+        """For passes over that many rows of the global batch."""
+        own_rows = rows // (device_count(self.axis_name) * shard_count())
+        microbatch = own_microbatch(rows, self.config, self.axis_name)
+        return plan_packs(
+            self.policy, own_rows, rollout.prompts.tokens.shape[1], rollout.tokens.shape[1], group, microbatch
+        )
+
+    def _against_reference(self, plan: PackPlan, weights: tuple[Params, Frozen], rollout: Rollout) -> PerToken:
+        trained, frozen = weights
+        measure = partial(
+            against_reference, self.policy, self.config, frozen.under(trained), frozen.under(frozen.reference)
+        )
+        empty = dict.fromkeys(("ref_logprob", "kl_exact", "entropy"), jnp.zeros_like(rollout.logprobs))
+        return fold_packs(
+            lambda pack, out: pack.into_rows(out, measure(pack)), empty, rollout, rollout.mask.any(-1), plan
+        )
+
+    def _needed(self, experience: Experience) -> jax.Array:
+        """The rows that can change the gradient. With an early stop all can, through `approx_kl`."""
+        every_row = self.config.entropy_coef > 0 or self.config.early_stop_kl is not None
+        return (experience.advantages != 0).any(-1) | self.has_other_losses(experience) | every_row
+
+    def _own_gradient(
+        self, plan: PackPlan, params: Params, base: Params, experience: Experience
+    ) -> tuple[Params, PerToken]:
+        """One device's gradient, and its tokens' new logprobs and values. A row that is not needed keeps the old."""
+        c, old = self.config, experience.rollout
+        small = experience.replace(rollout=old.replace(kept=None))
+
+        def objective(pack: Pack, params: Params) -> tuple[Objective, PerToken]:
+            new, hidden = rescored(self.policy, c, overlay(base, params["model"]), pack, c.entropy_coef > 0)
+            if (values := self.values(params, hidden)) is not None:
+                new["values"] = pack.on_rows(values)
+            return self._objective(new, pack.of_rows(small), None), new
+
+        def add_pack(pack: Pack, so_far: tuple[Params, PerToken]) -> tuple[Params, PerToken]:
+            total, new = add_gradient(so_far[0], partial(objective, pack), params)
+            return total, pack.into_rows(so_far[1], new)
+
+        new = {"logprobs": old.logprobs}
+        if "value_head" in params:
+            new["values"] = old.values
+        if c.entropy_coef:
+            new["entropy"] = jnp.zeros_like(old.logprobs)
+        total = None if plan.is_single else optax.tree.zeros_like(params)  # no second copy, if it can be helped
+        return fold_packs(add_pack, (total, new), old, self._needed(experience), plan)
 
     def _objective(self, new: PerToken, experience: Experience, axis_name: str | None) -> Objective:
         c, old, mask = self.config, experience.rollout, experience.rollout.mask
@@ -172,25 +224,32 @@ class Steps(ABC, Generic[Config]):
         if c.entropy_coef:
             loss -= c.entropy_coef * core.masked_mean(new["entropy"], mask, axis_name=axis_name)
         ratio_error = core.kl_abs(new["logprobs"], old.logprobs, mask=mask).max()
-        metrics |= {"policy_loss": policy_loss, "approx_kl": policy.approx_kl, "clipfrac": policy.clipfrac}
-        metrics["ratio"] = policy.ratio
+        scored = mask & self._needed(experience)[:, None]
+        _, drift = core.ppo_policy_loss(
+            new["logprobs"], old.logprobs, experience.advantages, scored, axis_name=axis_name
+        )
+        metrics |= {"policy_loss": policy_loss, "clipfrac": policy.clipfrac, "approx_kl": drift.approx_kl}
+        metrics["ratio"] = drift.ratio
         metrics["ratio_error"] = ratio_error if axis_name is None else jax.lax.pmax(ratio_error, axis_name)
         return Objective(loss, policy.count, metrics)
 
     def _epochs(self, state: OnlineState, frozen: Frozen, experience: Experience) -> tuple[OnlineState, Metrics]:
         """Every epoch cuts its minibatches from one permutation of the global batch."""
-        c, forward = self.config, partial(self._forward, frozen)
-        experience = experience.replace(rollout=experience.rollout.replace(hidden=None))  # too large to gather
-        experience = gathered(experience, self.axis_name)
-        batch_size = row_count(experience)
+        c, axis_name = self.config, self.axis_name
+        experience = experience.replace(rollout=experience.rollout.replace(hidden=None))
+        batch_size = row_count(experience) * device_count(axis_name)
+        size = c.minibatch_size or batch_size
         epoch_keys = jax.random.split(_step_key(state, SHUFFLING_STREAM), c.ppo_epochs)
         orders = jax.vmap(lambda key: jax.random.permutation(key, batch_size))(epoch_keys)
-        minibatches = own_part(orders.reshape(-1, c.minibatch_size or batch_size), self.axis_name)
+        minibatches = jnp.sort(orders.reshape(-1, size))  # so that the rows of a group are adjacent, and share a prompt
+        plan = self._plan(experience.rollout, size, c.responses_a_prompt if size == batch_size else 1)
 
         def update(carry: tuple[OnlineState, jax.Array, jax.Array, Metrics]) -> tuple[Any, ...]:
             state, done, _, history = carry
-            rows = jax.tree.map(lambda x: x[minibatches[done]], experience)
-            grads, objective = summed_gradient(forward, self._objective, state.params, rows, c, self.axis_name)
+            rows = experience if size == batch_size else take_rows(experience, minibatches[done], axis_name)
+            own_gradient = partial(self._own_gradient, plan)
+            grads, new = summed_gradient(own_gradient, state.params, frozen.base, rows, self.policy.hidden, axis_name)
+            objective = self._objective(new, rows, axis_name)
             stop = objective.metrics["approx_kl"] > (c.early_stop_kl or jnp.inf)
             spike = objective.metrics["ratio"] > (c.ratio_threshold or jnp.inf)
             state, metrics = apply_gradient(state, grads, objective, self.optimizer, c, wanted=~stop & ~spike)

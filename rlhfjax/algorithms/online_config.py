@@ -15,6 +15,8 @@ TRL_SPELLINGS = {"kl": "k1", "mse": "k2", "full": "exact"}
 class OnlineConfig(Sampling, UpdateConfig):
     minibatch_size: int | None = None
     """Rows an update, over all devices; none takes the whole batch."""
+    rollout_slots: int | None = None
+    """The most responses that decode at once, over all devices. Others wait for a slot. Changes memory, not samples."""
     ppo_epochs: int = 4
     """Passes over each rollout."""
 
@@ -52,9 +54,16 @@ class OnlineConfig(Sampling, UpdateConfig):
         UpdateConfig.__post_init__(self)
         require(self.temperature > 0, "--temperature must be above 0 in training: greedy choices have no gradient.")
         require_positive(self, "minibatch_size", "ppo_epochs", "kl_target", "kl_horizon", "clip")
-        require_positive(self, "early_stop_kl")
+        require_positive(self, "early_stop_kl", "rollout_slots")
         require_not_negative(self, "kl_coef", "entropy_coef", "missing_eos_penalty")
         require_between(self, 1, float("inf"), "dual_clip", "ratio_threshold")
         known = get_args(KLPenalty)
         require(self.kl_penalty in known, f"--kl-penalty must be one of {', '.join(known)}, not {self.kl_penalty!r}.")
         object.__setattr__(self, "kl_penalty", TRL_SPELLINGS.get(self.kl_penalty, self.kl_penalty))
+
+
+def check_slots(slots: int | None, shards: int) -> None:
+    require(
+        slots is None or slots % shards == 0,
+        f"--rollout-slots {slots} cannot be shared among {shards} devices. Use a multiple of {shards}.",
+    )

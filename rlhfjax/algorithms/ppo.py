@@ -66,7 +66,7 @@ class _PPO(Steps[PPOConfig]):
         return PPOState(**vars(super().first_state(key, params | {"value_head": head})), score_moments=Moments.empty())
 
     def values(self, params: Params, hidden: jax.Array) -> jax.Array:
-        return hidden @ params["value_head"]["kernel"] + params["value_head"]["bias"]
+        return jnp.matmul(hidden, params["value_head"]["kernel"], precision="highest") + params["value_head"]["bias"]
 
     def experience(
         self, state: PPOState, rollout: Rollout, scores: jax.Array, measured: PerToken

@@ -1,6 +1,7 @@
 """Reward models: a classifier with one label, trained to score the chosen answer above the rejected."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import chex
 import jax
@@ -40,6 +41,10 @@ def make_reward(
 class _Reward(Method):
     classifier: Classifier
     config: RewardConfig
+
+    @property
+    def network(self) -> Any:
+        return self.classifier.logits
 
     def constants(self, params: Params, batch: Batch) -> PerRow:
         margins = jnp.zeros(len(batch.sequences.tokens)) if batch.margins is None else batch.margins

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from rlhfjax import core
+from rlhfjax.algorithms.packing import Pack
 from rlhfjax.algorithms.state import Metrics
 from rlhfjax.core.masks import global_sum
 from rlhfjax.models import Policy, Responses, Sampling
-from rlhfjax.models.generation import response_hidden, tokens_in_play
+from rlhfjax.models.generation.sampling import tokens_in_play
 from rlhfjax.models.policy import Params
 from rlhfjax.models.scoring import map_chunks
 
@@ -30,28 +31,21 @@ class Rollout(Responses):
 
 
 def _map_tokens(
-    function: Callable[..., PerToken], policy: Policy, sampling: Sampling, rollout: Rollout, *hidden: jax.Array
+    function: Callable[..., PerToken], policy: Policy, sampling: Sampling, pack: Pack, *hidden: jax.Array
 ) -> PerToken:
-    """Calls `function(tokens, *hidden, temperature=, mask=, allowed=)` on chunks of the responses' tokens."""
-    shape = rollout.tokens.shape
+    """Calls `function(tokens, *hidden, temperature=, mask=, allowed=)` on chunks of the pack's trained tokens."""
 
     def on_chunk(chunk: Any) -> PerToken:
-        slots, kept, mask, *arguments = chunk
-        allowed = tokens_in_play(policy, sampling, slots, kept)
+        places, mask, kept, *arguments = chunk
+        allowed = tokens_in_play(policy, sampling, places, kept)
         return function(*arguments, temperature=sampling.temperature, mask=mask, allowed=allowed)
 
-    per_token = (jnp.indices(shape)[1], rollout.kept, rollout.mask, rollout.tokens, *hidden)
-    flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), per_token)
-    return jax.tree.map(lambda x: x.reshape(shape), map_chunks(on_chunk, flat, policy.vocab_size))
+    real = jnp.arange(pack.shape.trained) < pack.count
+    per_token = (pack.places[1], real, *pack.of_tokens((pack.responses.kept, pack.responses.tokens)), *hidden)
+    return pack.on_rows(map_chunks(on_chunk, per_token, policy.vocab_size, pack.count, pack.shape.usually_trained))
 
 
-def _hidden(policy: Policy, weights: Params, rollout: Rollout) -> jax.Array:
-    return response_hidden(policy, weights, rollout.prompts, rollout.tokens, rollout.lengths)
-
-
-def against_reference(
-    policy: Policy, sampling: Sampling, weights: Params, reference: Params, rollout: Rollout
-) -> PerToken:
+def against_reference(policy: Policy, sampling: Sampling, weights: Params, reference: Params, pack: Pack) -> PerToken:
     """The reference pass. The policy's states are the sampler's own, and are only projected again."""
 
     def compare(tokens: jax.Array, hidden: jax.Array, ref_hidden: jax.Array, **shaping: Any) -> PerToken:
@@ -62,22 +56,23 @@ def against_reference(
             "entropy": core.token_entropy(logits, **shaping),
         }
 
-    hidden = _hidden(policy, weights, rollout) if rollout.hidden is None else rollout.hidden  # a saved batch has none
-    return _map_tokens(compare, policy, sampling, rollout, hidden, _hidden(policy, reference, rollout))
+    sampled = pack.responses.hidden
+    hidden = pack.hidden(policy, weights) if sampled is None else pack.of_tokens(sampled)  # a saved batch has none
+    return _map_tokens(compare, policy, sampling, pack, hidden, pack.hidden(policy, reference))
 
 
 def rescored(
-    policy: Policy, sampling: Sampling, weights: Params, rollout: Rollout, with_entropy: bool
+    policy: Policy, sampling: Sampling, weights: Params, pack: Pack, with_entropy: bool
 ) -> tuple[PerToken, jax.Array]:
-    """The tokens' logprobs under `weights`, and their hidden states."""
+    """The tokens' logprobs under `weights`, `[R, T]`, and their hidden states, `[K, D]`."""
 
     def score(tokens: jax.Array, hidden: jax.Array, **shaping: Any) -> PerToken:
         logits = policy.logits(weights, hidden)
         entropy = {"entropy": core.token_entropy(logits, **shaping)} if with_entropy else {}
         return {"logprobs": core.token_logprobs(logits, tokens, **shaping), **entropy}
 
-    hidden = _hidden(policy, weights, rollout)
-    return _map_tokens(score, policy, sampling, rollout, hidden), hidden
+    hidden = pack.hidden(policy, weights)
+    return _map_tokens(score, policy, sampling, pack, hidden), hidden
 
 
 def variance(x: jax.Array, mask: jax.Array, axis_name: str | None) -> jax.Array:

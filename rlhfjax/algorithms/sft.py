@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rlhfjax.algorithms.offline import Batch, Method, OfflineAlgorithm, OfflineConfig, PerRow, make_offline
+from rlhfjax.algorithms.offline import Batch, OfflineAlgorithm, OfflineConfig, PerRow, PolicyMethod, make_offline
 from rlhfjax.algorithms.update import Objective
 from rlhfjax.core.masks import global_sum
 from rlhfjax.models import Policy
 from rlhfjax.models.policy import Params
-from rlhfjax.models.sequences import sequence_logprobs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,14 +26,9 @@ def make_sft(
 
 
 @dataclass(frozen=True)
-class _SFT(Method):
-    policy: Policy
-
+class _SFT(PolicyMethod):
     def constants(self, params: Params, batch: Batch) -> PerRow:
         return {"tokens": batch.sequences.scored.sum(-1)}
-
-    def forward(self, params: Params, batch: Batch) -> jax.Array:
-        return sequence_logprobs(self.policy, params, batch.sequences)
 
     def objective(self, outputs: jax.Array, constants: PerRow, axis_name: str | None) -> Objective:
         tokens = global_sum(constants["tokens"], axis_name)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,11 +12,9 @@ import optax
 from rlhfjax.algorithms.state import Metrics, TrainState
 from rlhfjax.errors import require, require_positive
 from rlhfjax.models.policy import Params
-from rlhfjax.models.sharding import ROW_AXES, axis_size, by_shard, constrain_weights
+from rlhfjax.models.shards import Rows, gradient_by_shard, shard_count
 
 State = TypeVar("State", bound=TrainState)
-Rows = Any
-"""A pytree whose arrays all have one entry a row."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,62 +65,38 @@ def check_split(devices: int, **sizes: int | None) -> None:
         require(size % devices == 0, f"{name} cannot be shared among {devices} devices. Use a multiple of {devices}.")
 
 
-def _microbatches(rows: Rows, config: UpdateConfig, axis_name: str | None) -> Rows:
-    """`rows` with a leading axis of microbatches. On a mesh each takes its rows from every shard alike."""
-    devices, shards = device_count(axis_name), axis_size(*ROW_AXES)
-    total = row_count(rows) * devices
-    check_split(devices * shards, batch=total, microbatch=config.microbatch_size)
-    count = total // (config.microbatch_size or total)
-    return jax.tree.map(lambda x: _exchanged(x, shards, count).reshape(count, -1, *x.shape[1:]), rows)
+def own_microbatch(rows: int, config: UpdateConfig, axis_name: str | None) -> int:
+    """The rows of a microbatch on one shard, where the global batch has `rows`."""
+    shards = device_count(axis_name) * shard_count()
+    check_split(shards, batch=rows, microbatch=config.microbatch_size)
+    return (config.microbatch_size or rows) // shards
 
 
-def _joined(microbatches: Rows) -> Rows:
-    shards = axis_size(*ROW_AXES)
-    return jax.tree.map(lambda x: _exchanged(x.reshape(-1, *x.shape[2:]), len(x), shards), microbatches)
+def add_gradient(total: Params | None, part: Callable[[Params], tuple[Objective, Any]], params: Params) -> Any:
+    """Adds the gradient of one part's loss * weight to `total`, if there is one. Returns it with the part's outputs.
 
+    Parts and devices are summed, and `apply_gradient` divides once: short rows weigh the same in any split.
+    """
 
-def _exchanged(x: jax.Array, outer: int, inner: int) -> jax.Array:
-    """Rows that were in `outer` groups of `inner` groups, the other way round."""
-    return x.reshape(outer, inner, -1, *x.shape[1:]).swapaxes(0, 1).reshape(x.shape)
+    def summed_loss(params: Params) -> tuple[jax.Array, Any]:
+        (loss, weight, _), outputs = part(params)
+        return loss * weight, outputs
 
-
-def map_microbatches(function: Callable[[Rows], Rows], rows: Rows, config: UpdateConfig, axis_name: str | None) -> Rows:
-    """`function(rows)`, a microbatch at a time."""
-    microbatches, sharded = _microbatches(rows, config, axis_name), partial(by_shard, function)
-    return sharded(rows) if row_count(microbatches) == 1 else _joined(jax.lax.map(sharded, microbatches))
+    grads, outputs = jax.grad(summed_loss, has_aux=True)(params)
+    return grads if total is None else optax.tree.add(total, grads), outputs
 
 
 def summed_gradient(
-    forward: Callable[[Params, Rows], Rows],
-    objective: Callable[[Rows, Rows, str | None], Objective],
+    own_gradient: Callable[[Params, Params, Rows], tuple[Params, Rows]],
     params: Params,
+    base: Params,
     rows: Rows,
-    config: UpdateConfig,
+    network: Any,
     axis_name: str | None,
-) -> tuple[Params, Objective]:
-    """The gradient of loss * weight over the global batch, and that `objective(forward(params, rows), rows)`.
-
-    This sums over microbatches and devices, and `apply_gradient` divides once: short rows weigh the same in any split.
-    """
-
-    def summed_loss(params: Params, rows: Rows) -> tuple[jax.Array, Rows]:
-        outputs = by_shard(partial(forward, constrain_weights(params)), rows)
-        loss, weight, _ = objective(outputs, rows, None)
-        return loss * weight, outputs
-
-    def accumulate(total: Params, rows: Rows) -> tuple[Params, Rows]:
-        grads, outputs = jax.grad(summed_loss, has_aux=True)(params, rows)
-        return optax.tree.add(total, grads), outputs
-
-    microbatches = _microbatches(rows, config, axis_name)
-    if row_count(microbatches) == 1:  # no second copy of the gradient to sum into
-        grads, outputs = jax.grad(summed_loss, has_aux=True)(params, rows)
-    else:
-        grads, outputs = jax.lax.scan(accumulate, optax.tree.zeros_like(params), microbatches)
-        outputs = _joined(outputs)
-    if axis_name is not None:
-        grads = jax.lax.psum(grads, axis_name)
-    return grads, objective(outputs, rows, axis_name)
+) -> tuple[Params, Rows]:
+    """Sums `own_gradient(params, base, a device's rows)` over the devices, once. The outputs stay with their rows."""
+    grads, outputs = gradient_by_shard(own_gradient, params, base, rows, network)
+    return grads if axis_name is None else jax.lax.psum(grads, axis_name), outputs
 
 
 def apply_gradient(

@@ -3,17 +3,20 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rlhfjax.cli.flags import parse
 from rlhfjax.data.sources import Source
 from rlhfjax.errors import require
 from rlhfjax.parallel import make_mesh
-from rlhfjax.training import KTOSettings, PPOSettings
+from rlhfjax.training import GRPOSettings, KTOSettings, PPOSettings
 from rlhfjax.training.loading import with_adapter_rank
 from rlhfjax.training.plan.measure import Plan, make_plan
 from rlhfjax.training.plan.pods import GIB, pod
 
-USAGE = "usage: rlhfjax plan ppo|kto --model MODEL --topology v5e:8x8 [the run's flags] [--json]"
+USAGE = (
+    "usage: rlhfjax plan ppo|grpo|kto --model MODEL --topology v5e:8x8 [the run's flags] [--json] [--save-hlo PREFIX]"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +25,8 @@ class _PlanFlags:
     """The pod, as in v5e:8x8, v6e:16x16 or v5p:4x4x4."""
     json: bool = False
     """Print the plan as JSON."""
+    save_hlo: str | Path = ""
+    """A path prefix. Each program's optimised HLO is written to it, as PREFIX.rollout.hlo and PREFIX.step.hlo."""
     data: Source = ""
     """Not read."""
     out: str | Path = ""
@@ -37,12 +42,20 @@ class _PPOPlan(_PlanFlags, PPOSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class _GRPOPlan(_PlanFlags, GRPOSettings):
+    """Compile a GRPO run for a TPU pod, and show what it needs. The status is 1 if it does not fit."""
+
+    reward: str = ""
+    """A classifier, whose memory then counts."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class _KTOPlan(_PlanFlags, KTOSettings):
     """Compile a KTO run for a TPU pod, and show what it needs. The status is 1 if it does not fit."""
 
 
 def run_plan(flags: list[str]) -> int:
-    kinds: dict[str, type[_PPOPlan | _KTOPlan]] = {"ppo": _PPOPlan, "kto": _KTOPlan}
+    kinds: dict[str, type[_PPOPlan | _GRPOPlan | _KTOPlan]] = {"ppo": _PPOPlan, "grpo": _GRPOPlan, "kto": _KTOPlan}
     if flags[:1] in (["-h"], ["--help"]):
         print(USAGE)
         return 0
@@ -50,7 +63,7 @@ def run_plan(flags: list[str]) -> int:
     settings = with_adapter_rank(parse(kinds[flags[0]], f"plan {flags[0]}", flags[1:]))
     devices, capacity = pod(settings.topology)
     # With no --mesh, a run is pmapped: every chip holds all, as on a mesh of data alone.
-    plan = make_plan(settings, make_mesh(settings.mesh or "fsdp=1", devices), capacity)
+    plan = make_plan(settings, make_mesh(settings.mesh or "fsdp=1", devices), capacity, settings.save_hlo)
     print(json.dumps(plan, indent=2) if settings.json else _table(plan))
     return 0 if plan["fits"] else 1
 
@@ -66,6 +79,8 @@ def _table(plan: Plan) -> str:
             f"Matrix products a step: {flops:.3g} FLOPs, {flops / plan['needed_flops']:.2f} times the model's count",
             "",
         ]
+    if plan["estimates"]:
+        lines += _estimate_lines(plan["estimates"])
     for name, phase in plan["phases"].items():
         lines += [f"Collectives in the {name}, on each chip"] * bool(phase["collectives"])
         lines += [
@@ -73,3 +88,38 @@ def _table(plan: Plan) -> str:
         ]
     verdict = "It fits." if plan["fits"] else "It does not fit."
     return "\n".join([*lines, "", verdict, *(f"  {text}" for text in plan["advice"])])
+
+
+def _estimate_lines(estimates: dict[str, Any]) -> list[str]:
+    decode, update = estimates["decode"], estimates["update"]
+    times = {
+        "rollout": estimates["rollout_seconds"],
+        "reference pass": estimates["reference_seconds"],
+        "update": update and update["seconds"],
+        "whole step": estimates["step_seconds"],
+    }
+    rows = {name: f"{seconds:.3g} s" for name, seconds in times.items() if seconds is not None}
+    if update:
+        rows["MFU of the update"] = f"{update['mfu']:.1%}"
+        if update["mfu_shared_prompts"] != update["mfu"]:
+            rows["  with a group's prompt once"] = f"{update['mfu_shared_prompts']:.1%}"
+    if decode:
+        rows |= {
+            "decode step": f"{decode['seconds'] * 1e3:.3g} ms",
+            "  HBM traffic per chip": f"{_mib(decode['hbm_bytes'])}, {decode['bytes_ratio']:.2f} times the next line",
+            "  weights and live KV cache": _mib(decode["needed_bytes"]),
+            "  largest copy": f"{_mib(decode['largest_copy_bytes'])}; the KV cache is {_mib(decode['cache_bytes'])}",
+            "  widest sort": f"{decode['widest_sort']:,} elements" if decode["widest_sort"] else "none",
+        }
+        if decode["bytes_ratio_unshared"] != decode["bytes_ratio"]:
+            rows["  HBM traffic per chip"] += f" ({decode['bytes_ratio_unshared']:.2f} with a prompt for every row)"
+    if not rows:
+        return []
+    lines = [estimates["note"], *(f"  {name:30}{value}" for name, value in rows.items())]
+    if ops := estimates["underpriced_ops"]:
+        lines.append(f"  These times are too low, since the compiler gives none for these ops: {', '.join(ops)}.")
+    return [*lines, ""]
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"

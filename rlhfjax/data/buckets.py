@@ -18,6 +18,8 @@ class Extent(NamedTuple):
     width: int
     tokens: int
     trained: int
+    joint: int = 0
+    """KTO: the tokens of the matched and mismatched rows together, with each prompt once."""
 
     def holds(self, other: "Extent") -> bool:
         return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
@@ -28,10 +30,10 @@ class Buckets:
 
     def __init__(self, sample: Iterable[Extent], max_length: int) -> None:
         self._max_length = max_length
-        widths, tokens, trained = np.array(list(sample)).T
+        widths, tokens, trained, joint = np.array(list(sample)).T
         self._ladder: list[Extent] = []
         for tight, loose in reversed(COVERAGE):
-            bucket = self._rounded(np.quantile(widths, loose), np.quantile(tokens, tight), np.quantile(trained, loose))
+            bucket = self._rounded(*map(np.quantile, (widths, tokens, trained, joint), (loose, tight, loose, loose)))
             if not self._ladder or bucket.tokens <= (1 - LEAST_SAVING) * self._ladder[0].tokens:
                 self._ladder.insert(0, bucket)
 
@@ -45,5 +47,17 @@ class Buckets:
         return bucket
 
     def _rounded(self, *sizes: float) -> Extent:
-        width, tokens, trained = (8 * int(np.ceil(size / 8)) for size in sizes)
-        return Extent(min(width, self._max_length), tokens, trained)
+        width, *others = (8 * int(np.ceil(size / 8)) for size in sizes)
+        return Extent(min(width, self._max_length), *others)
+
+
+def prompt_widths(lengths: np.ndarray, prompts_a_batch: int, response: int) -> list[int]:
+    """The widths that batches of such prompts are padded to, narrowest first. Each compiles a rollout and a step.
+
+    The first serves the usual batch. Each later one serves rows up to twice as long as the shortest that needs it.
+    """
+    shortest = np.quantile(lengths, 0.1 ** (1 / prompts_a_batch))  # nine batches in ten have a prompt this long
+    widths = [int(lengths[lengths + response <= 1.5 * (shortest + response)].max())]
+    while len(longer := lengths[lengths > widths[-1]]):
+        widths.append(int(longer[longer + response <= GROWTH * (longer.min() + response)].max()))
+    return widths

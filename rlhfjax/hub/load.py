@@ -13,6 +13,7 @@ from rlhfjax.hub.architectures import ARCHITECTURES
 from rlhfjax.hub.source import Source
 from rlhfjax.hub.weights import Storage
 from rlhfjax.models import Classifier, Policy
+from rlhfjax.models.layers import RematPolicy
 from rlhfjax.models.policy import Params
 
 Network = TypeVar("Network", Policy, Classifier)
@@ -34,13 +35,14 @@ def load_policy(
     name: str | Path,
     *,
     dtype: str = "float32",
-    remat: bool = False,
+    remat: bool | RematPolicy = False,
     storage: Storage = "float32",
     mesh: Mesh | None = None,
 ) -> tuple[Pretrained[Policy], Params]:
     """A language model and its weights, from a hub name, a folder, a run folder or a PEFT adapter.
 
-    `dtype` is that of the matrix products. `remat` saves memory by computing each block again in the backward pass.
+    `dtype` is that of the matrix products. `remat` saves memory by computing each block again in the backward pass;
+    as "attention" it keeps attention's output, and as "projections" its queries, keys and values too.
     `storage` is for a base under LoRA: its blocks' matrices can keep the checkpoint's type, or be quantised.
     With a `mesh` the weights are sharded over it, and each host reads only its own parts.
     """
@@ -65,7 +67,7 @@ def load_classifier(
     name: str | Path,
     *,
     dtype: str = "float32",
-    remat: bool = False,
+    remat: bool | RematPolicy = False,
     storage: Storage = "float32",
     mesh: Mesh | None = None,
     new_head_key: jax.Array | None = None,

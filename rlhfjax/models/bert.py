@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from rlhfjax.models.attention import Sight, attend, split_heads
-from rlhfjax.models.layers import ACTIVATIONS, Linear, TransformerConfig, embedding, layer_norm, wanted_tokens
-from rlhfjax.models.layout import Layout, positions
-from rlhfjax.models.policy import Classifier, Params
+from rlhfjax.models.attention import self_attention
+from rlhfjax.models.layers import ACTIVATIONS, Linear, TransformerConfig, embedding, layer_norm, rematerialised
+from rlhfjax.models.layout import Layout, fitted_layout
+from rlhfjax.models.policy import Classifier, PackedFunction, Params
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +29,12 @@ class Block(nn.Module):
     def __call__(self, x: jax.Array, layout: Layout, cells: jax.Array | None) -> jax.Array:
         c = self.config
         queries, keys, values = (
-            split_heads(Linear(c.hidden_size, c.dtype, name=name)(x), layout, c.heads)
+            Linear(c.hidden_size, c.dtype, name=name)(x).reshape(len(x), c.heads, -1)
             for name in ("query", "key", "value")
         )
-        x, attended = wanted_tokens(x, attend(queries, keys, values, Sight(layout.mask, causal=False)), layout, cells)
+        attended = self_attention(queries, keys, values, layout, causal=False)
+        if cells is not None:  # nothing attends to the last block's output, so its rest runs only where it is read
+            x, attended = layout.select(x, cells), layout.select(attended, cells)
         x = layer_norm(c.epsilon, "attention_norm")(x + Linear(c.hidden_size, c.dtype, name="attention_out")(attended))
         inner = ACTIVATIONS[c.activation](Linear(c.inner_size, c.dtype, name="up")(x))
         return layer_norm(c.epsilon, "mlp_norm")(x + Linear(c.hidden_size, c.dtype, name="down")(inner))
@@ -45,19 +47,16 @@ class Bert(nn.Module):
     @nn.compact
     def __call__(self, tokens: jax.Array, layout: Layout) -> jax.Array:
         c = self.config
-
-        def embed(name: str, size: int, ids: jax.Array) -> jax.Array:
-            return embedding(size, c.hidden_size, name)(layout.ids(ids))
-
-        x = embed("tokens", c.vocab_size, tokens)
-        x += embed("positions", c.first_position + c.max_positions, c.first_position + positions(layout.mask))
+        x = embedding(c.vocab_size, c.hidden_size, "tokens")(layout.ids(tokens))
+        positions = c.first_position + layout.positions()
+        x += embedding(c.first_position + c.max_positions, c.hidden_size, "positions")(positions)
         if c.segments:
-            x += embed("segments", c.segments, jnp.zeros_like(tokens))
+            x += embedding(c.segments, c.hidden_size, "segments")(jnp.zeros_like(positions))
         x = layer_norm(c.epsilon, "embedding_norm")(x)
 
         first_cells = jnp.arange(len(tokens)) * tokens.shape[1] + layout.mask.argmax(-1)
         for i in range(c.layers):
-            block = (nn.remat(Block) if c.remat else Block)(c, name=f"block_{i}")
+            block = rematerialised(Block, c)(c, name=f"block_{i}")
             x = block(x, layout, first_cells if i == c.layers - 1 else None)
         pooled = ACTIVATIONS[c.pooler_activation](Linear(c.hidden_size, name="pooler")(x))
         return Linear(self.labels, name="score")(pooled)
@@ -72,6 +71,6 @@ def bert_classifier(config: BertConfig, labels: tuple[str, ...]) -> Classifier:
     network = Bert(config, len(labels))
 
     def logits(params: Params, tokens: jax.Array, mask: jax.Array, budget: int | None) -> jax.Array:
-        return jnp.asarray(network.apply({"params": params}, tokens, Layout(mask, budget)))
+        return jnp.asarray(network.apply({"params": params}, tokens, fitted_layout(mask, budget)))
 
-    return Classifier(logits=logits, labels=labels, max_positions=config.max_positions)
+    return Classifier(logits=PackedFunction(logits), labels=labels, max_positions=config.max_positions)

@@ -1,29 +1,53 @@
 """From a decoder-only network to a policy or a classifier.
 
 The network is called as (tokens, layout, cells, cache=None), and returns the hidden states at `cells` and its layers'
-keys and values: those of `tokens`, or the cache's with them added.
+keys and values at `tokens`, each `[layers, tokens, heads, head size]`. Its config has `head_size` and `window`.
 """
 
+import math
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 
-from rlhfjax.models.attention import KVCache, Sight, repeat_cache
-from rlhfjax.models.layers import INITIAL_WEIGHTS, TransformerConfig
-from rlhfjax.models.layout import Layout, last_cells, positions
-from rlhfjax.models.policy import Budget, Classifier, Params, Policy
-from rlhfjax.models.sharding import constrain, for_decoding, platform
+from rlhfjax.models.attention import attends_packed, causal_layout, self_attention
+from rlhfjax.models.attention.cached import CachedLayer
+from rlhfjax.models.cache import KeysValues, KVCache
+from rlhfjax.models.layers import (
+    FEW_ROWS,
+    INITIAL_WEIGHTS,
+    TRANSPOSED,
+    TransformerConfig,
+    run_network,
+    transposed_product,
+)
+from rlhfjax.models.layout import Layout, last_cells, shared_columns
+from rlhfjax.models.lora import in_blocks
+from rlhfjax.models.policy import Budget, Classifier, PackedFunction, Params, Policy, SharedBudget
+from rlhfjax.models.sharding import constrain, platform
 
-FEW_ROWS = 64
 
-
-def sight_and_positions(layout: Layout, cache: KVCache | None) -> tuple[Sight, jax.Array]:
-    """What the tokens see, and their flat positions."""
+def causal_attention(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    layout: Layout,
+    cache: KVCache | None,
+    layer: jax.Array | int,
+    window: int | None = None,
+) -> jax.Array:
+    """`[tokens, heads, head size]` to `[tokens, heads * head size]`. With a cache, each row has one token."""
+    queries, keys, values = (constrain(x, "heads", None) for x in (queries, keys, values))
     if cache is None:
-        return Sight(layout.mask), layout.flatten(positions(layout.mask))
-    return cache.sight(), cache.mask.sum(-1)
+        return self_attention(queries, keys, values, layout, window=window)
+    return CachedLayer(cache, layer, queries[0].size).attend(queries, keys, values, window)
+
+
+def by_row(keys_values: KeysValues, layout: Layout) -> KeysValues:
+    """From `[layers, tokens, heads, head size]` to `[layers, rows, heads, width, head size]`."""
+    return jax.tree.map(lambda x: jax.vmap(layout.unflatten)(x).swapaxes(2, 3), keys_values)
 
 
 def init_head(key: jax.Array, config: TransformerConfig, labels: int | None) -> Params:
@@ -35,13 +59,38 @@ def init_head(key: jax.Array, config: TransformerConfig, labels: int | None) -> 
     return {} if config.tied else {"output": {"embedding": INITIAL_WEIGHTS(key, shape, jnp.float32)}}
 
 
+def _projection_dtype(config: TransformerConfig) -> Any:
+    # Near -100, where GPT-2's logits lie, inputs rounded to bfloat16 move a log-probability by 0.04.
+    return jnp.float32 if config.large_logits or platform() == "cpu" else config.dtype
+
+
 def output_logits(config: TransformerConfig, params: Params, hidden: jax.Array) -> jax.Array:
-    # Float32 whatever the compute type: near -100, where GPT-2's logits lie, bfloat16 has steps of 0.5.
-    projection = params["tokens" if config.tied else "output"]["embedding"]
+    """Float32 whatever the compute type. Float32 inputs keep all their bits, which an accelerator must be told."""
+    dtype = _projection_dtype(config)
+    projection, hidden = params["tokens" if config.tied else "output"]["embedding"].astype(dtype), hidden.astype(dtype)
     if platform() == "cpu" and len(hidden) <= FEW_ROWS:
-        # A CPU repacks a product's right side, so that should be the small one. Barriers keep XLA from swapping back.
-        return jax.lax.optimization_barrier(projection @ jax.lax.optimization_barrier(hidden.T)).T
-    return constrain(jnp.einsum("kd,vd->kv", constrain(hidden), projection), "vocab")
+        return transposed_product(hidden, [projection])
+    precision = "highest" if dtype == jnp.float32 else None
+    logits = jnp.einsum(
+        "kd,vd->kv", constrain(hidden), projection, precision=precision, preferred_element_type=jnp.float32
+    )
+    return constrain(logits, "vocab")
+
+
+def for_decoding(config: TransformerConfig, params: Params) -> Params:
+    """Narrowed once, so that the token loop reads no more bytes than it computes with. A CPU wants them transposed."""
+    is_on_mesh = bool(jax.sharding.get_abstract_mesh().auto_axes)
+    transposes = platform() == "cpu" and config.dtype == jnp.float32 and not is_on_mesh
+    weights = {}
+    for path, x in flatten_dict(params).items():
+        if not (in_blocks(path) and path[-1] == "kernel" and x.dtype == jnp.float32):
+            weights[path] = x
+        elif transposes:
+            weights[TRANSPOSED, *path[:-1], "kernels"] = tuple(kernel.T for kernel in x.reshape(-1, *x.shape[-2:]))
+            weights[*path[:-1], "layer"] = jnp.arange(math.prod(x.shape[:-2])).reshape(x.shape[:-2])
+        else:
+            weights[path] = x.astype(config.dtype)
+    return unflatten_dict(weights)
 
 
 def init_decoder(network: Any, key: jax.Array, labels: int | None) -> Params:
@@ -53,8 +102,8 @@ def init_decoder(network: Any, key: jax.Array, labels: int | None) -> Params:
 def transformer_policy(config: TransformerConfig, eos_tokens: tuple[int, ...], **functions: Any) -> Policy:
     return Policy(
         **functions,
-        repeat_cache=repeat_cache,
-        for_decoding=partial(for_decoding, dtype=config.dtype),
+        repeat_cache=KVCache.repeated,
+        for_decoding=partial(for_decoding, config),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         max_positions=config.max_positions,
@@ -66,26 +115,35 @@ def decoder_policy(network: Any, eos_tokens: tuple[int, ...]) -> Policy:
     config = network.config
 
     def hidden(
-        params: Params, tokens: jax.Array, mask: jax.Array, cells: jax.Array, start: Any, budget: Budget | None
+        params: Params,
+        tokens: jax.Array,
+        mask: jax.Array,
+        cells: jax.Array,
+        start: Any,
+        budget: Budget | SharedBudget | None,
     ) -> jax.Array:
-        return network.apply({"params": params}, tokens, Layout(mask, budget.tokens if budget else None), cells)[0]
+        shared = shared_columns(tokens, mask, start) if isinstance(budget, SharedBudget) else None
+        layout = causal_layout(mask, budget.tokens if budget else None, shared)
+        return run_network(network, params, tokens, layout, cells)[0]
 
     def prefill(params: Params, tokens: jax.Array, mask: jax.Array, room: int) -> tuple[jax.Array, KVCache]:
-        last, layers = network.apply({"params": params}, tokens, Layout(mask), last_cells(mask))
-        return last, KVCache.with_room(layers, mask, room)
+        layout = causal_layout(mask, mask.size)
+        last, prompt = run_network(network, params, tokens, layout, last_cells(mask))
+        return last, KVCache.prefilled(by_row(prompt, layout), mask, room, config.window)
 
     def decode(params: Params, cache: KVCache, tokens: jax.Array) -> tuple[jax.Array, KVCache]:
         layout = Layout(jnp.ones((len(tokens), 1), bool))
-        last, layers = network.apply({"params": params}, tokens[:, None], layout, jnp.arange(len(tokens)), cache)
-        return last, cache.advanced(layers)
+        last, new = run_network(network, params, tokens[:, None], layout, jnp.arange(len(tokens)), cache)
+        return last, cache.advanced(new)
 
+    packed = PackedFunction(hidden, partial(attends_packed, head_size=config.head_size))
     logits = partial(output_logits, config)
-    return transformer_policy(config, eos_tokens, hidden=hidden, logits=logits, prefill=prefill, decode=decode)
+    return transformer_policy(config, eos_tokens, hidden=packed, logits=logits, prefill=prefill, decode=decode)
 
 
 def decoder_classifier(network: Any, labels: tuple[str, ...]) -> Classifier:
     def logits(params: Params, tokens: jax.Array, mask: jax.Array, budget: int | None) -> jax.Array:
-        last, _ = network.apply({"params": params}, tokens, Layout(mask, budget), last_cells(mask))
-        return last @ params["score"]["kernel"]
+        last, _ = run_network(network, params, tokens, causal_layout(mask, budget), last_cells(mask))
+        return jnp.matmul(last, params["score"]["kernel"], precision="highest")
 
-    return Classifier(logits=logits, labels=labels, max_positions=network.config.max_positions)
+    return Classifier(logits=PackedFunction(logits), labels=labels, max_positions=network.config.max_positions)

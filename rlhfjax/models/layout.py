@@ -1,53 +1,83 @@
-"""Two views of a batch: the padded grid that attention needs, and the flat list of tokens that all else runs on."""
+"""Two views of a batch: the padded grid of rows, and the flat list of tokens that the networks run on."""
 
-from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Moves arrays between `[rows, width, ...]` and `[tokens, ...]`.
+class Packing(NamedTuple):
+    """How a flat list without padding lies on the grid. Cells number the grid row by row."""
 
-    With a `budget` the flat list holds only the true cells of `mask`, so that dense layers spend nothing on padding.
-    If they outnumber the budget, the cells left out read back as NaN rather than as plausible numbers.
-    """
+    cells: jax.Array
+    """`[tokens]`, the cell that each entry comes from."""
+    entries: jax.Array
+    """`[rows * width]`, the entry that each cell reads."""
+    ends: jax.Array
+    """`[tokens]`. In a causal model, entry k is seen by the entries from k up to, but not including, `ends[k]`."""
+
+
+class Layout(struct.PyTreeNode):
+    """Moves arrays between `[rows, width, ...]` and `[tokens, ...]`. Unless it is packed, the list has every cell."""
 
     mask: jax.Array
-    budget: int | None = None
+    packing: Packing | None = None
 
-    @property
-    def packed(self) -> bool:
-        return self.budget is not None and self.budget < self.mask.size
+    @classmethod
+    def packed(cls, mask: jax.Array, budget: int, shared: jax.Array | None = None) -> Self:
+        """A list of `budget` entries that holds only the true cells of `mask`.
+
+        The first `shared` `[rows]` columns of a row repeat the row above, and are stored once. If the cells outnumber
+        the budget, those left out read back as NaN rather than as plausible numbers.
+        """
+        columns = jnp.arange(mask.shape[1])
+        is_new = jnp.ones(mask.shape, bool) if shared is None else columns >= shared[:, None]
+        stored = mask & is_new
+        counts = jnp.cumsum(stored.ravel()).reshape(mask.shape)
+        entries = jax.lax.cummax(jnp.where(stored, counts - 1, 0), 0)
+        # A token is seen to the end of the last row that repeats its column.
+        is_last = jnp.concatenate([is_new[1:], jnp.ones_like(is_new[:1])])
+        ends = jax.lax.cummin(jnp.where(is_last, counts[:, -1:], mask.size), 0, reverse=True)
+        cells, places = jnp.flatnonzero(stored, size=budget), jnp.arange(budget)
+        ends = jnp.where(places < counts[-1, -1], ends.ravel()[cells], places + 1)
+        return cls(mask, Packing(cells, entries.ravel(), ends))
 
     def flatten(self, grid: jax.Array) -> jax.Array:
         flat = grid.reshape(self.mask.size, *grid.shape[self.mask.ndim :])
-        return flat[jnp.flatnonzero(self.mask, size=self.budget)] if self.packed else flat
+        return flat if self.packing is None else flat[self.packing.cells]
 
     def ids(self, tokens: jax.Array) -> jax.Array:
         """The flat tokens, with 0 for padding, which may hold any number."""
         return self.flatten(jnp.where(self.mask, tokens, 0))
 
+    def positions(self) -> jax.Array:
+        """Each flat token's place among the real tokens of its row, whatever padding surrounds it."""
+        return self.flatten(jnp.maximum(jnp.cumsum(self.mask, -1) - 1, 0))
+
     def select(self, flat: jax.Array, cells: jax.Array) -> jax.Array:
-        """The entries at `cells`, which number the grid row by row. A padding cell reads as some other entry."""
-        if not self.packed:
+        """The entries at `cells`. A padding cell reads as some other entry."""
+        if self.packing is None:
             return flat[cells]
-        slots = jnp.maximum(jnp.cumsum(self.mask.ravel()) - 1, 0)
-        return flat.at[slots[cells]].get(mode="fill", fill_value=jnp.nan)
+        return flat.at[self.packing.entries[cells]].get(mode="fill", fill_value=jnp.nan)
 
     def unflatten(self, flat: jax.Array) -> jax.Array:
-        if self.packed:
+        if self.packing is not None:
             flat = self.select(flat, jnp.arange(self.mask.size))
         return flat.reshape(*self.mask.shape, *flat.shape[1:])
 
 
-jax.tree_util.register_dataclass(Layout, data_fields=["mask"], meta_fields=["budget"])
+def fitted_layout(mask: jax.Array, budget: int | None, shared: jax.Array | None = None) -> Layout:
+    """Packed, if the `budget` saves anything."""
+    return Layout(mask) if budget is None or budget >= mask.size else Layout.packed(mask, budget, shared)
 
 
-def positions(mask: jax.Array) -> jax.Array:
-    """Each token's place among the real tokens of its row, whatever padding surrounds it."""
-    return jnp.maximum(jnp.cumsum(mask, -1) - 1, 0)
+def shared_columns(tokens: jax.Array, mask: jax.Array, start: Any) -> jax.Array:
+    """`[rows]`: `start` where a row has the prompt of the row above, and otherwise 0. Prompts lie before `start`."""
+    start = jnp.broadcast_to(start, len(tokens))
+    prompts = jnp.where(mask & (jnp.arange(tokens.shape[1]) < start[:, None]), tokens, -1)
+    repeats = (prompts[1:] == prompts[:-1]).all(-1) & (start[1:] == start[:-1])
+    return jnp.where(jnp.pad(repeats, (1, 0)), start, 0)
 
 
 def last_cells(mask: jax.Array) -> jax.Array:

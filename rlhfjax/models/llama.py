@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 
-from rlhfjax.models.attention import KeysValues, KVCache, Sight, attend, remember, split_heads
-from rlhfjax.models.decoder import decoder_classifier, decoder_policy, init_decoder, sight_and_positions
+from rlhfjax.models.cache import KeysValues, KVCache
+from rlhfjax.models.decoder import causal_attention, decoder_classifier, decoder_policy, init_decoder
 from rlhfjax.models.layers import ACTIVATIONS, Linear, TransformerConfig, embedding, rms_norm, scanned
 from rlhfjax.models.layout import Layout
 from rlhfjax.models.policy import Classifier, Params, Policy
+from rlhfjax.models.sharding import constrain, platform
 
 Rotation = tuple[jax.Array, jax.Array]
 """The cosines and sines of each token's angles, `[tokens, 1, head size / 2]`."""
@@ -36,6 +38,9 @@ class LlamaConfig(TransformerConfig):
 
 def _rotated(x: jax.Array, rotation: Rotation) -> jax.Array:
     (first, second), (cos, sin) = jnp.split(x, 2, -1), rotation
+    if platform() == "tpu":  # where cutting a head in two costs copies, and a product that swaps the halves does not
+        swap = np.kron([[0, 1], [-1, 0]], np.eye(first.shape[-1])).astype(x.dtype)
+        return x * jnp.tile(cos, 2) + jnp.matmul(x, swap, precision="highest") * jnp.tile(sin, 2)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
 
@@ -44,9 +49,9 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, past: KeysValues | None, shared: tuple[Layout, Sight, Rotation]
+        self, x: jax.Array, layer: jax.Array, shared: tuple[Layout, KVCache | None, Rotation]
     ) -> tuple[jax.Array, KeysValues]:
-        c, (layout, sight, rotation) = self.config, shared
+        c, (layout, cache, rotation) = self.config, shared
 
         def linear(name: str, features: int, x: jax.Array) -> jax.Array:
             return Linear(features, c.dtype, name in c.biased, name=name)(x)
@@ -55,16 +60,23 @@ class Block(nn.Module):
             x = linear(name, count * c.head_size, x).reshape(len(x), count, c.head_size)
             if name != "value":
                 x = _rotated(rms_norm(c.epsilon, f"{name}_norm")(x) if c.head_norms else x, rotation)
-            return split_heads(x.astype(c.dtype), layout, count)
+            return x.astype(c.dtype)
 
-        normed = rms_norm(c.epsilon, "attention_norm")(x)
+        def residual(x: jax.Array) -> jax.Array:
+            """In a full pass, the tensor axis shares the norms' work and the stored activations by token."""
+            return constrain(x, "tokens", None) if cache is None else x
+
+        def norm(name: str, x: jax.Array) -> jax.Array:
+            """Narrowed once for all its products, so that their gradients need one sum over the tensor axis."""
+            return constrain(residual(rms_norm(c.epsilon, name)(x).astype(c.dtype)))
+
+        normed = norm("attention_norm", residual(x))
         new = heads("key", c.key_heads, normed), heads("value", c.key_heads, normed)
-        keys, values = remember(past, new, sight)
-        attended = attend(heads("query", c.heads, normed), keys, values, sight)
-        x += linear("attention_out", c.hidden_size, layout.flatten(attended))
-        normed = rms_norm(c.epsilon, "mlp_norm")(x)
+        attended = causal_attention(heads("query", c.heads, normed), *new, layout, cache, layer, c.window)
+        x = residual(x + linear("attention_out", c.hidden_size, attended))
+        normed = norm("mlp_norm", x)
         inner = ACTIVATIONS[c.activation](linear("gate", c.inner_size, normed)) * linear("up", c.inner_size, normed)
-        return x + linear("down", c.hidden_size, inner), new
+        return residual(x + linear("down", c.hidden_size, inner)), new
 
 
 class Llama(nn.Module):
@@ -74,13 +86,11 @@ class Llama(nn.Module):
     def __call__(
         self, tokens: jax.Array, layout: Layout, cells: jax.Array, cache: KVCache | None = None
     ) -> tuple[jax.Array, KeysValues]:
-        c, past = self.config, None if cache is None else cache.layers
-        sight, positions = sight_and_positions(layout, cache)
+        c, positions = self.config, layout.positions() if cache is None else cache.positions
         angles = positions[:, None, None] * jnp.array(c.frequencies, jnp.float32)
-        shared = layout, sight.replace(window=c.window), (jnp.cos(angles), jnp.sin(angles))
         x = embedding(c.vocab_size, c.hidden_size, "tokens")(layout.ids(tokens))
-        x, new = scanned(Block, c, c.layers, "blocks")(x, past, shared)
-        return rms_norm(c.epsilon, "final_norm")(layout.select(x, cells)), remember(past, new, sight)
+        x, new = scanned(Block, c, c.layers, "blocks")(x, (layout, cache, (jnp.cos(angles), jnp.sin(angles))))
+        return rms_norm(c.epsilon, "final_norm")(layout.select(x, cells)), new
 
 
 def init_llama(key: jax.Array, config: LlamaConfig, labels: int | None = None) -> Params:

@@ -17,6 +17,30 @@ class Budget(NamedTuple):
     trained: int
 
 
+@dataclass(frozen=True)
+class SharedBudget:
+    """A `Budget` in which a prompt counts once if the row above has it too. Only a `PackedFunction` is given one."""
+
+    tokens: int
+    trained: int
+
+
+@dataclass(frozen=True, eq=False)
+class PackedFunction:
+    """The `hidden` or `logits` of one of our networks, which can do more than the protocol asks.
+
+    It honours a `SharedBudget`, and on a mesh gathers each block's weights when it reaches them. This is a property of
+    the function and not of the `Policy`, so that `dataclasses.replace` with a function of your own stays right.
+    """
+
+    function: Callable[..., jax.Array]
+    ignores_padding: Callable[[int], bool] = lambda width: False
+    """Whether, for rows of that width, not even attention spends anything on padding."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> jax.Array:
+        return self.function(*arguments, **keywords)
+
+
 class HiddenFunction(Protocol):
     def __call__(
         self,

@@ -1,17 +1,22 @@
 """Scoring given tokens: the next-token shift, and logits in chunks of bounded size."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from rlhfjax.models.policy import Budget, Params, Policy
-from rlhfjax.models.sharding import axis_size, platform
+from rlhfjax.models.policy import Budget, PackedFunction, Params, Policy, SharedBudget
+from rlhfjax.models.sharding import platform, tensor_size
+from rlhfjax.models.shards import largest_if_tensor
 
-# 64 MiB of float32 logits at a time. One chunk is kept for the backward pass; several are each computed again.
-LOGITS_PER_CHUNK = 2**24
-ON_ACCELERATORS = 4  # times as many: their matrix units need more rows to be kept busy
+LOGITS_PER_CHUNK = 2**25
+"""On a CPU: 128 MiB. A single chunk is kept for the backward pass, and several are each computed again."""
+ON_ACCELERATORS, LONGEST_CHUNK = 10, 2048
+"""Times as many logits, up to that many tokens: each chunk adds to the whole projection's gradient."""
+FEW_LOGITS = 2**22
+"""So few are not worth a loop."""
 
 
 def hidden_before(
@@ -21,7 +26,7 @@ def hidden_before(
     mask: jax.Array,
     cells: jax.Array,
     start: int | jax.Array,
-    budget: Budget | None = None,
+    budget: Budget | SharedBudget | None = None,
 ) -> jax.Array:
     """The hidden states `[K, D]` that predict the tokens at `cells` of the flattened `[B, L]` grid.
 
@@ -29,21 +34,88 @@ def hidden_before(
     """
     rows, columns = jnp.divmod(cells, tokens.shape[1])
     before = rows * (tokens.shape[1] - 1) + jnp.maximum(columns - 1, 0)
-    return policy.hidden(params, tokens[:, :-1], mask[:, :-1], before, start, budget)
+    given: Any = None if isinstance(budget, SharedBudget) and not isinstance(policy.hidden, PackedFunction) else budget
+    return policy.hidden(params, tokens[:, :-1], mask[:, :-1], before, start, given)
 
 
-def map_chunks(function: Callable[[Any], Any], per_token: Any, vocab_size: int) -> Any:
-    """`function(per_token)` for a pytree of `[K, ...]` arrays, on few enough tokens at once to bound their logits."""
+def map_chunks(
+    function: Callable[[Any], Any],
+    per_token: Any,
+    vocab_size: int,
+    real: jax.Array | None = None,
+    usual: int | None = None,
+) -> Any:
+    """`function(per_token)` for a pytree of `[K, ...]` arrays, on few enough tokens at once to bound their logits.
+
+    If only the first `real` tokens matter, the chunks after them are not computed, and their results are 0.
+    `usual` is the number to expect.
+    """
     count = len(jax.tree.leaves(per_token)[0])
-    room = LOGITS_PER_CHUNK * axis_size("tensor") * (1 if platform() == "cpu" else ON_ACCELERATORS)
-    chunks = -(-count * vocab_size // room)
-    if chunks <= 1:
+    chunks, size = chunk_shape(count, vocab_size, usual)
+    if chunks == 1:
         return function(per_token)
-    size = -(-count // chunks)
 
     def split(x: jax.Array) -> jax.Array:
         padded = jnp.pad(x, [(0, chunks * size - count)] + [(0, 0)] * (x.ndim - 1), mode="edge")
         return padded.reshape(chunks, size, *x.shape[1:])
 
-    results = jax.lax.map(jax.checkpoint(function, prevent_cse=False), jax.tree.map(split, per_token))
+    inputs = jax.tree.map(split, per_token)
+    on_chunk, weights = jax.closure_convert(function, _chunk(inputs, 0))
+    results = _map_first(on_chunk, chunks if real is None else largest_if_tensor(-(-real // size)), inputs, weights)
     return jax.tree.map(lambda x: x.reshape(chunks * size, *x.shape[2:])[:count], results)
+
+
+def chunk_shape(tokens: int, vocab_size: int, usual: int | None = None) -> tuple[int, int]:
+    """The number of chunks, and the tokens in each, where `usual` of the tokens are expected to be real."""
+    most = max(LOGITS_PER_CHUNK * tensor_size() // vocab_size, 1)
+    if platform() != "cpu":
+        most *= ON_ACCELERATORS
+        # A power of two, as limits on lengths tend to be.
+        size = tokens if tokens <= most else min(2 ** (most.bit_length() - 1), LONGEST_CHUNK)
+        return -(-tokens // size), size
+    if usual is not None and usual < 0.75 * tokens and tokens * vocab_size > FEW_LOGITS:
+        most = min(most, usual)  # to skip the padding saves more than it costs to compute the rest again
+    chunks = -(-tokens // most)
+    return chunks, -(-tokens // chunks)
+
+
+def _chunk(chunks: Any, index: Any) -> Any:
+    return jax.tree.map(lambda x: x[index], chunks)
+
+
+def _with_chunk(chunks: Any, index: jax.Array, chunk: Any) -> Any:
+    return jax.tree.map(lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, index, 0), chunks, chunk)
+
+
+# JAX cannot differentiate a loop whose length is known only when it runs, so the backward loop is written out.
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _map_first(function: Callable[..., Any], needed: Any, inputs: Any, weights: list[jax.Array]) -> Any:
+    chunks, shapes = len(jax.tree.leaves(inputs)[0]), jax.eval_shape(function, _chunk(inputs, 0), *weights)
+    empty = jax.tree.map(lambda x: jnp.zeros((chunks, *x.shape), x.dtype), shapes)
+    with jax.named_scope("logit_chunks"):
+        return jax.lax.fori_loop(
+            0, needed, lambda i, out: _with_chunk(out, i, function(_chunk(inputs, i), *weights)), empty
+        )
+
+
+def _map_first_forward(function: Callable[..., Any], *arguments: Any) -> Any:
+    return _map_first(function, *arguments), arguments
+
+
+def _map_first_backward(function: Callable[..., Any], arguments: Any, d_results: Any) -> Any:
+    needed, inputs, weights = arguments
+
+    def of_floats(tree: Any) -> Any:
+        return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.floating) else None, tree)
+
+    def add_chunk(i: jax.Array, totals: Any) -> Any:
+        d_chunk, *d_weights = of_floats(jax.vjp(function, _chunk(inputs, i), *weights)[1](_chunk(d_results, i)))
+        return _with_chunk(totals[0], i, d_chunk), jax.tree.map(jnp.add, totals[1], d_weights)
+
+    with jax.named_scope("logit_chunks"):
+        return None, *jax.lax.fori_loop(
+            0, needed, add_chunk, jax.tree.map(jnp.zeros_like, of_floats((inputs, weights)))
+        )
+
+
+_map_first.defvjp(_map_first_forward, _map_first_backward)

@@ -7,7 +7,7 @@ from flax import struct
 
 from rlhfjax.core import token_logprobs
 from rlhfjax.errors import require
-from rlhfjax.models.policy import Budget, Classifier, Params, Policy
+from rlhfjax.models.policy import Budget, Classifier, Params, Policy, SharedBudget
 from rlhfjax.models.scoring import hidden_before, map_chunks
 
 
@@ -18,7 +18,7 @@ class Sequences(struct.PyTreeNode):
     """`[..., L]`, true at real tokens."""
     trained: jax.Array
     """`[..., L]`, true at the tokens whose log-probability counts. A sequence's first token never does."""
-    budget: Budget | None = struct.field(pytree_node=False, default=None)
+    budget: Budget | SharedBudget | None = struct.field(pytree_node=False, default=None)
     """If given, no time goes on padding. Too small a one gives NaN, so the update is skipped."""
 
     @property
@@ -46,7 +46,9 @@ def sequence_logprobs(policy: Policy, params: Params, sequences: Sequences) -> j
         hidden, tokens, real = chunk
         return token_logprobs(policy.logits(params, hidden), tokens, mask=real)
 
-    logprobs = map_chunks(on_chunk, (hidden, rows.tokens.ravel()[cells], real), policy.vocab_size)
+    logprobs = map_chunks(
+        on_chunk, (hidden, rows.tokens.ravel()[cells], real), policy.vocab_size, scored.sum().clip(max=len(cells))
+    )
     # Back onto the grid first: a row's sum then has the same order, and rounding, in any batch.
     grid = jnp.zeros(scored.size, logprobs.dtype).at[cells].add(logprobs).reshape(sequences.tokens.shape)
     return jnp.where(scored.sum() > len(cells), jnp.nan, grid.sum(-1))

@@ -1,23 +1,17 @@
 """Where weights and activations lie on a mesh, by logical axis names. Without a mesh, nothing here has any effect."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
-from jax.typing import DTypeLike
 
-from rlhfjax.errors import require
 from rlhfjax.models.policy import Params
 
 Axes = tuple[str | None, ...]
 Rules = dict[str, str]
 
-ROW_AXES, SHARDS = ("data", "fsdp"), "row_shards"
-IN_USE: Rules = {"heads": "tensor", "inner": "tensor", "vocab": "tensor"}
+IN_USE: Rules = {"heads": "tensor", "inner": "tensor", "vocab": "tensor", "tokens": "tensor"}
 AT_REST: Rules = IN_USE | {"hidden": "fsdp"}
 MODULE_AXES: dict[str, Axes] = {
     **dict.fromkeys(("qkv", "query", "key", "value", "cross_query", "cross_key", "cross_value"), ("hidden", "heads")),
@@ -48,7 +42,7 @@ def weight_sharding(path: tuple[str, ...], shape: tuple[int, ...], mesh: Mesh) -
 
 
 def _names(path: Any) -> tuple[str, ...]:
-    return ("", "", *(str(getattr(key, "key", "")) for key in path))
+    return ("", "", *(str(key.key) for key in path if hasattr(key, "key")))
 
 
 def weight_shardings(params: Params, mesh: Mesh) -> Params:
@@ -67,15 +61,24 @@ def place_weights(params: Params, mesh: Mesh) -> Params:
     return jax.tree.map(one, params, weight_shardings(params, mesh))
 
 
-def current_mesh() -> AbstractMesh | None:
-    """That of `parallel.mesh_algorithm`, while it traces a step."""
+def weight_specs(params: Params) -> Params:
+    """How the weights lie on the mesh that is being traced for."""
     mesh = jax.sharding.get_abstract_mesh()
-    return mesh if set(ROW_AXES) <= set(mesh.auto_axes) else None
+    return jax.tree.map_with_path(
+        lambda path, x: _spec(_weight_axes(*_names(path)[-2:]), x.shape, mesh, AT_REST), params
+    )
 
 
-def axis_size(*names: str) -> int:
-    mesh = current_mesh()
-    return 1 if mesh is None else math.prod(mesh.shape[name] for name in names)
+def is_block_matrix(path: Any) -> bool:
+    """Whether the array at that path of a tree of weights is a `Linear`'s kernel, or stands for one."""
+    module, weight = _names(path)[-2:]
+    return module in MODULE_AXES and weight in ("kernel", "codes", "scales")
+
+
+def tensor_size() -> int:
+    """Of the mesh of `parallel.mesh_algorithm`, while it traces a step."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh.shape["tensor"] if "tensor" in mesh.auto_axes else 1
 
 
 def platform() -> str:
@@ -84,48 +87,8 @@ def platform() -> str:
     return "tpu" if device is not None and device.device_kind.startswith("TPU") else jax.default_backend()
 
 
-def constrain(x: jax.Array, *last_axes: str | None, rules: Rules = IN_USE) -> jax.Array:
-    """Within `by_shard`, which adds the rows' own axes."""
-    mesh = current_mesh()
-    return x if mesh is None else jax.lax.with_sharding_constraint(x, _spec(last_axes, x.shape, mesh, rules))
-
-
-def constrain_weights(params: Params, rules: Rules = AT_REST) -> Params:
-    def one(path: Any, x: jax.Array) -> jax.Array:
-        axes = _weight_axes(*_names(path)[-2:])
-        return constrain(x, *axes, rules=rules) if axes else x
-
-    return jax.tree.map_with_path(one, params)
-
-
-def for_decoding(params: Params, dtype: DTypeLike) -> Params:
-    """Narrowed and gathered once, so that the token loop moves activations and never weights."""
-
-    def narrowed(path: Any, x: jax.Array) -> jax.Array:
-        return x.astype(dtype) if _names(path)[-1] == "kernel" and x.dtype == jnp.float32 else x
-
-    return constrain_weights(constrain_weights(jax.tree.map_with_path(narrowed, params)), IN_USE)
-
-
-def by_shard(function: Callable[[Any], Any], rows: Any) -> Any:
-    """`function(rows)`, applied to each device's rows apart.
-
-    So packing, gathers and chunks stay on their device, as under pmap, while the compiler partitions the weights.
-    """
-    shards = axis_size(*ROW_AXES)
-    if shards == 1:
-        return function(rows)
-    count = len(jax.tree.leaves(rows)[0])
-    require(count % shards == 0, f"{count} rows cannot be shared among data x fsdp = {shards}. Use a multiple.")
-
-    def placed(x: jax.Array) -> jax.Array:
-        return jax.lax.with_sharding_constraint(x, PartitionSpec(ROW_AXES))
-
-    split = jax.tree.map(lambda x: placed(x.reshape(shards, -1, *x.shape[1:])), rows)
-    results = jax.vmap(function, axis_name=SHARDS, spmd_axis_name=ROW_AXES)(split)
-    return jax.tree.map(lambda x: placed(x).reshape(-1, *x.shape[2:]), results)
-
-
-def any_shard(flag: jax.Array) -> jax.Array:
-    """Within `by_shard`. A loop must end on all shards at once, or its whole state would be selected at each turn."""
-    return flag if axis_size(*ROW_AXES) == 1 else jax.lax.psum(flag.astype(int), SHARDS) > 0
+def constrain(x: jax.Array, *last_axes: str | None) -> jax.Array:
+    """Shards the named axes over the tensor axis, and no others. For use within `shards.by_shard`."""
+    if tensor_size() == 1:
+        return x
+    return jax.lax.with_sharding_constraint(x, _spec(last_axes, x.shape, jax.sharding.get_abstract_mesh(), IN_USE))

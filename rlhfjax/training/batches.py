@@ -19,6 +19,7 @@ from rlhfjax.data.shapes import Need, Shape
 from rlhfjax.data.table import Table
 from rlhfjax.errors import require
 from rlhfjax.models import Budget, Sequences
+from rlhfjax.models.policy import SharedBudget
 
 Command = Literal["sft", "kto", "dpo", "reward"]
 OfflineEncoder = CompletionEncoder | ScoredPairEncoder
@@ -45,16 +46,21 @@ def encode_batch(algorithm: Command, tokenizer: Any, rows: Sequence[Mapping[str,
     dropped = ", ".join(f"{count} {what}" for what, count in counts.items() if what.startswith("dropped"))
     require(len(encoded) == len(rows), f"Not every row of the batch can be trained on: {dropped}.")
     columns = {name: [row[name] for row in encoded] for name in encoded[0]}
-    return _batch(columns, collate(columns, 1, encoder.cutter if algorithm == "kto" else None), max_length, None)
+    collated = collate(columns, 1, encoder.cutter if algorithm == "kto" else None)
+    return jax.tree.map(jnp.asarray, _batch(columns, collated, max_length, None))
 
 
-def _batch(columns: dict[str, list[Any]], collated: Collated, width: int, budget: Budget | None) -> Batch:
+def _batch(
+    columns: dict[str, list[Any]], collated: Collated, width: int, budget: Budget | SharedBudget | None
+) -> Batch:
+    """Of numpy arrays, so that making it never waits for a busy device."""
+
     def sequences(side: int) -> Sequences:
-        tokens, mask, trained = map(jnp.asarray, collated.arrays(side, width))
-        return Sequences(tokens, mask, trained, budget)
+        fields: Any = *collated.arrays(side, width), budget
+        return Sequences(*fields)
 
-    def column(name: str) -> jax.Array:
-        return jnp.asarray(np.array(columns[name])[collated.order])
+    def column(name: str) -> Any:
+        return np.array(columns[name])[collated.order]
 
     if len(collated.sides) == 2:
         return Batch(sequences(0), labels=column("label"), mismatched=sequences(1))
@@ -69,6 +75,7 @@ class Batches:
     ) -> None:
         self._table, self._size, self._groups, self._seed = table, size, groups, seed
         self._mismatch = encoder.cutter if mismatch else None
+        self._shares_prompts = isinstance(encoder, CompletionEncoder) and encoder.need == "pairs" and not mismatch
         steps = range(min(max(ROWS_SAMPLED_FOR_BUCKETS // size, 16), 256))
         sample = (self._collate(batch_rows(len(table), size, seed, step))[1].extent for step in steps)
         self._buckets = Buckets(sample, encoder.cutter.max_length)
@@ -84,9 +91,11 @@ class Batches:
 
     def _collate(self, rows: np.ndarray) -> tuple[dict[str, list[Any]], Collated]:
         columns = self._table.take(rows)
-        return columns, collate(columns, self._groups, self._mismatch)
+        return columns, collate(columns, self._groups, self._mismatch, self._shares_prompts)
 
     def _pack(self, rows: np.ndarray) -> tuple[Batch, np.ndarray]:
         columns, collated = self._collate(rows)
         bucket = self._buckets.fit(collated.extent)
-        return _batch(columns, collated, bucket.width, Budget(bucket.tokens, bucket.trained)), collated.order
+        budget = (SharedBudget if self._shares_prompts else Budget)(bucket.tokens, bucket.trained)
+        joint = SharedBudget(bucket.joint, 2 * bucket.trained) if bucket.joint else None
+        return _batch(columns, collated, bucket.width, budget).replace(joint_budget=joint), collated.order

@@ -13,9 +13,9 @@ from rlhfjax.errors import UserError
 from rlhfjax.hub import load_classifier
 from rlhfjax.models import Classifier
 from rlhfjax.models.policy import Params
-from rlhfjax.models.sharding import by_shard
+from rlhfjax.models.shards import by_shard
 from rlhfjax.parallel.mesh import on_mesh
-from rlhfjax.parallel.rows import to_devices, to_host
+from rlhfjax.parallel.rows import in_turn, to_devices, to_host
 from rlhfjax.training.digests import arrays_digest
 from rlhfjax.training.hosts import from_all
 
@@ -33,7 +33,9 @@ def rows_a_device(width: int) -> int:
 
 def sharded_scorer(classifier: Classifier, mesh: Mesh) -> Any:
     def logits(params: Params, rows: tuple[jax.Array, jax.Array]) -> jax.Array:
-        return by_shard(lambda own: classifier.logits(params, own[0], own[1], None), rows)
+        return by_shard(
+            lambda usable, own: classifier.logits(usable, own[0], own[1], None), params, rows, classifier.logits
+        )
 
     return on_mesh(logits, mesh)
 
@@ -78,7 +80,7 @@ class ClassifierReward:
         size = devices * min(rows_a_device(width), -(-len(rows) // devices))
         filled = rows + [[]] * (-len(rows) % size)
         calls = [to_devices(pad(filled[start : start + size], width), mesh) for start in range(0, len(rows), size)]
-        return np.concatenate(to_host([self._sharded(self._params, call) for call in calls]))[: len(rows)]
+        return np.concatenate(to_host([in_turn(self._sharded(self._params, call)) for call in calls]))[: len(rows)]
 
     def _packed_logits(self, rows: list[list[int]]) -> np.ndarray:
         for width in self._widths:  # at the first call, so that only a very long text can stall a run later

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -24,12 +24,19 @@ from rlhfjax.training.settings import RunSettings
 Record = dict[str, Any]
 
 
+class StepResult(NamedTuple):
+    """Of a step that the devices may still be working on."""
+
+    metrics: Metrics
+    batch: dict[str, Any]
+    """This host's part of what the step was given."""
+    samples: Callable[[], list[Record]] = list
+
+
 class Job(ABC):
     """Making one checks all that can be known before compiling, and writes nothing."""
 
     devices: Devices
-    last_batch: dict[str, Any]
-    """This host's part of what the latest step was given."""
     headline: tuple[str, ...]
     """The metrics beside the progress bar."""
 
@@ -66,8 +73,12 @@ class Job(ABC):
         """Called once, with the state that the run starts or resumes from."""
 
     @abstractmethod
-    def step(self, state: Any, step: int) -> tuple[Any, Metrics, list[Record]]:
-        """The next state, its metrics and any samples. A user's error must come before `state` is donated."""
+    def prepare(self, step: int) -> Any:
+        """That step's batch, made on the host alone."""
+
+    @abstractmethod
+    def step(self, state: Any, batch: Any, meanwhile: Callable[[], None]) -> tuple[Any, StepResult]:
+        """Calls `meanwhile` once the devices have work. A user's error must come before `state` is donated."""
 
     @abstractmethod
     def evaluate(self, state: Any) -> Metrics: ...

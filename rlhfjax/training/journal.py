@@ -12,7 +12,7 @@ from rlhfjax.parallel import to_host
 from rlhfjax.training import hosts
 from rlhfjax.training.console import say
 from rlhfjax.training.diagnoses import Watch, accident
-from rlhfjax.training.job import Job, Record
+from rlhfjax.training.job import Job, Record, StepResult
 from rlhfjax.training.run_folder import RunFolder
 from rlhfjax.training.saved_batches import save_batch
 from rlhfjax.training.trackers import Log
@@ -38,8 +38,8 @@ class Journal:
         for line in folder.lines():
             self._watch.see(line)
 
-    def record(self, line: Record, samples: list[Record]) -> None:
-        self._folder.log(line, samples)
+    def record(self, line: Record, result: StepResult) -> None:
+        self._folder.log(line, result.samples())
         self._track(line["step"], line)
         if not self._recent and (verdict := self._job.self_check(line)):
             say(verdict)
@@ -48,7 +48,7 @@ class Journal:
         is_spike = math.isfinite(line["loss"] + line["grad_norm"])
         if self._saved[is_spike] < MOST_BATCHES_SAVED and (reason := accident(line, self._recent)):
             self._saved[is_spike] += 1
-            self._keep_batch(line["step"], reason)
+            self._keep_batch(line["step"], result.batch, reason)
         self._recent.append(line)
 
     def evaluate(self, state: Any) -> Record:
@@ -58,11 +58,8 @@ class Journal:
         say(figures(metrics, tuple(metrics)))
         return metrics
 
-    def _keep_batch(self, step: int, reason: str) -> None:
+    def _keep_batch(self, step: int, batch: dict[str, Any], reason: str) -> None:
         order = np.argsort(hosts.from_all(self._job.devices.own_rows(self._job.settings.batch_size)))
-        whole, name = (
-            jax.tree.map(lambda x: x[order], hosts.from_all(to_host(self._job.last_batch))),
-            f"batch-{step}.npz",
-        )
+        whole, name = jax.tree.map(lambda x: x[order], hosts.from_all(to_host(batch))), f"batch-{step}.npz"
         self._folder.publish(name, lambda path: save_batch(path, whole) if hosts.is_leader() else None)
         say(f"Step {step} had {reason}. Its batch is in {self._folder.name}/{name}.")

@@ -40,7 +40,7 @@ def storage(settings: RunSettings) -> Storage:
 
 def load_model(settings: RunSettings, mesh: Mesh | None) -> tuple[Pretrained[Any], Params]:
     s = settings
-    options: Any = {"dtype": s.dtype, "remat": s.remat, "storage": storage(s), "mesh": mesh}
+    options: Any = {"dtype": s.dtype, "remat": s.remat_policy or s.remat, "storage": storage(s), "mesh": mesh}
     if s.command == "reward":
         return load_classifier(s.model, **options, new_head_key=jax.random.key(s.seed))
     return load_for_text(s.model, **options)

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from rlhfjax.errors import UserError, require
 from rlhfjax.training import hosts
 from rlhfjax.training.checkpoints import Checkpoints
 from rlhfjax.training.console import progress, say
-from rlhfjax.training.job import Job, Record
+from rlhfjax.training.job import Job, Record, StepResult
 from rlhfjax.training.journal import Journal, figures, on_host
 from rlhfjax.training.loading import Settings, with_adapter_rank
 from rlhfjax.training.report import write_report
@@ -73,7 +74,19 @@ def _train(
 ) -> tuple[Any, Record]:
     s, start, non_finite = job.settings, int(state.step), 0
     line: Record = {}
-    logged = start
+    logged, batches = start, {}
+    unlogged: list[tuple[Record, StepResult]] = []
+
+    def log() -> None:
+        nonlocal logged
+        while unlogged:
+            journal.record(*unlogged.pop())
+            logged += 1
+
+    def prepare_and_log(next_step: int) -> None:
+        if next_step < job.steps:
+            batches[next_step] = job.prepare(next_step)
+        log()
 
     def save() -> None:
         folder.flush()
@@ -84,29 +97,34 @@ def _train(
             for step in range(start, job.steps):
                 if hosts.from_all(np.array([interrupted.is_set()])).any():
                     raise Stopped
-                began, rate = time.perf_counter(), job.schedule(int(state.updates))
-                state, metrics, samples = job.step(state, step)
-                line = {"step": step, **on_host(metrics), "learning_rate": float(rate)}
+                began, rate = time.perf_counter(), float(job.schedule(int(state.updates)))
+                batch = batches.pop(step) if step > start else job.prepare(step)
+                state, result = job.step(state, batch, partial(prepare_and_log, step + 1))
+                line = {"step": step, **on_host(result.metrics), "learning_rate": rate}
                 line["step_seconds"] = time.perf_counter() - began
-                journal.record(line, samples)
-                logged += 1
-                advance(figures(line, job.headline))
+                unlogged.append((line, result))
                 non_finite = 0 if math.isfinite(line["loss"]) else non_finite + 1
+                is_due = ((step + 1) % s.checkpoint_every == 0 and not non_finite) or step + 1 == job.steps
+                evaluates = (s.eval_every and (step + 1) % s.eval_every == 0) or (is_due and s.best_is_held_out)
+                if step == start or non_finite or is_due or evaluates:  # otherwise while the next step runs
+                    log()
+                advance(figures(line, job.headline))
                 require(
                     non_finite <= 1,
                     f"The run diverged: steps {step - 1} and {step} had no finite loss. Lower --learning-rate.",
                 )
-                is_due = ((step + 1) % s.checkpoint_every == 0 and not non_finite) or step + 1 == job.steps
-                if (s.eval_every and (step + 1) % s.eval_every == 0) or (is_due and s.best_is_held_out):
+                if evaluates:
                     line = line | journal.evaluate(state)
                 if s.keep_best and (is_due or not s.best_is_held_out):
                     require(s.keep_best in line, f"--keep-best {s.keep_best} is none of: {', '.join(line)}.")
                 if is_due:
                     save()
     except BaseException as error:
-        # The state may be donated, ahead of the log, or diverged. Then the last checkpoint stands.
-        is_sound = logged > start and non_finite <= 1 and not state.step.is_deleted() and int(state.step) == logged
         if jax.process_count() == 1 or isinstance(error, UserError | Stopped):  # else the hosts are out of step
+            if not isinstance(error, OSError):
+                log()
+            # The state may be donated, ahead of the log, or diverged. Then the last checkpoint stands.
+            is_sound = logged > start and non_finite <= 1 and not state.step.is_deleted() and int(state.step) == logged
             if is_sound and not isinstance(error, OSError):
                 save()
             checkpoints.wait()

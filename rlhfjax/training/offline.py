@@ -16,7 +16,7 @@ from rlhfjax.training import class_weights
 from rlhfjax.training.batches import Batches, make_encoder
 from rlhfjax.training.console import progress, say
 from rlhfjax.training.hosts import from_all
-from rlhfjax.training.job import Job, Record
+from rlhfjax.training.job import Job, Record, StepResult
 from rlhfjax.training.loading import load_model
 from rlhfjax.training.loop import run
 from rlhfjax.training.offline_settings import (
@@ -106,16 +106,21 @@ class _OfflineJob(Job):
             score("eval", index, batch)
         self.frozen = self.frozen.replace(reference=None)
 
-    def step(self, state: TrainState, step: int) -> tuple[TrainState, Metrics, list[Record]]:
+    def prepare(self, step: int) -> tuple[Batch, Record]:
         batch = self._batches["train"].at(step)
-        own = self._own(batch).replace(reference=self._ahead.get(("train", step)))
-        self.last_batch = {"batch": own}
-        state, metrics = self.algorithm.train_step(state, self.frozen, own)
         sequences = batch.sequences
         assert sequences.budget is not None
-        packing = {"tokens": np.asarray(sequences.mask).sum(), "bucket": np.int32(sequences.budget.tokens)}
-        packing["trained_tokens"] = np.asarray(sequences.trained).sum()
-        return state, packing | metrics, []
+        packing = {"tokens": sequences.mask.sum(), "bucket": np.int32(sequences.budget.tokens)}
+        packing["trained_tokens"] = sequences.trained.sum()
+        return self._own(batch).replace(reference=self._ahead.get(("train", step))), packing
+
+    def step(
+        self, state: TrainState, batch: tuple[Batch, Record], meanwhile: Callable[[], None]
+    ) -> tuple[TrainState, StepResult]:
+        own, packing = batch
+        state, metrics = self.algorithm.train_step(state, self.frozen, own)
+        meanwhile()
+        return state, StepResult(packing | metrics, {"batch": own})
 
     def self_check(self, line: Record) -> str | None:
         s = self.settings

@@ -28,6 +28,8 @@ FREE_SETTINGS = {"out", "steps", "epochs", "checkpoint_every", "eval_data", "eva
 FREE_SETTINGS |= {"microbatch_size", "precompute_reference", "model", "data", "encoding", "chat_template"}
 FREE_SETTINGS |= {
     "mesh",
+    "remat_policy",
+    "rollout_slots",
     "keep_checkpoints",
     "keep_best",
     "log_with",

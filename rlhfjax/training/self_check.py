@@ -33,7 +33,10 @@ def _verdict(facts: list[str], faults: list[str], allowed: float) -> str:
 def check_rollout(line: dict[str, Any], sampling: Sampling, dtype: str) -> str:
     allowed, facts, faults = tolerance(dtype) / min(sampling.temperature, 1), [], []
     error = line["start_ratio_error"]
-    facts.append(f"the update scores tokens as they were sampled (to {error:.0e})")
+    if error == line.get("grad_norm") == 0:
+        facts.append("no row had a gradient, so the update was not compared with the sampler")
+    else:
+        facts.append(f"the update scores tokens as they were sampled (to {error:.0e})")
     if not error <= allowed:
         faults.append(
             f"the update gives a sampled token a log-probability {error:.3g} away from the sampler's (at most "

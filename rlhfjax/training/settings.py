@@ -9,6 +9,7 @@ from rlhfjax.algorithms.update import UpdateConfig
 from rlhfjax.data.columns import DataOptions
 from rlhfjax.data.sources import Source
 from rlhfjax.errors import require, require_between, require_not_negative, require_positive
+from rlhfjax.models.layers import RematPolicy
 from rlhfjax.models.quantization import Quantization
 from rlhfjax.training.hosts import HostOptions
 
@@ -60,6 +61,9 @@ class RunSettings(HostOptions, DataOptions, UpdateConfig, _Places):
     """Of the matrix products. Weights and logits stay float32."""
     remat: bool = False
     """Save memory by computing each block again in the backward pass."""
+    remat_policy: RematPolicy | None = None
+    """What --remat keeps of each block, and so need not compute again: nothing, attention's output, or all of
+    attention's projections too. It switches --remat on."""
     mesh: str | None = None
     """Shard the model, as in fsdp=4,tensor=2; data takes the devices that remain. With none, steps are pmapped."""
     checkpoint_every: int = 100

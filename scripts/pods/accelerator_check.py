@@ -21,8 +21,9 @@ import optax
 from rlhfjax.algorithms import Batch, SFTConfig, make_sft
 from rlhfjax.hub import load_policy
 from rlhfjax.models import Prompts, Sampling, Sequences, generate
-from rlhfjax.models.attention import Sight, attend
-from rlhfjax.models.fused_attention import fused_kernel
+from rlhfjax.models.attention import fused, off_grid, on_grid, self_attention
+from rlhfjax.models.attention.plain import AttentionMask, plain_attention
+from rlhfjax.models.layout import Layout
 from rlhfjax.models.lora import block_matrices
 from rlhfjax.models.sequences import sequence_logprobs
 
@@ -40,17 +41,29 @@ def seconds(function: Callable[[], Any]) -> float:
 
 
 def attention_error() -> float | None:
-    """Of the fused kernel's values and gradients, relative to the largest; None if this device has no such kernel."""
-    arrays = [jax.random.normal(jax.random.key(i), (2, n, 256, 128), jnp.bfloat16) for i, n in enumerate((4, 2, 2))]
-    mask = (jnp.arange(256) >= jnp.array([[0], [70]])) & (jnp.arange(256) < jnp.array([[200], [256]]))
-    if fused_kernel(arrays[0], 2, True, None) is None:
-        return None
+    """Of the fused kernel's values and gradients, relative to the largest; None if this device has no such kernel.
 
-    def results(bias: Any) -> list[np.ndarray]:  # a bias forces the plain path
-        output, backward = jax.vjp(lambda *x: attend(*x, Sight(mask), bias) * mask[..., None], *arrays)
+    On a grid of rows, and on a packed list in which two rows share a prompt.
+    """
+    if fused.grid_kernel(255, 128, jnp.bfloat16) is None:
+        return None
+    mask = (jnp.arange(255) >= jnp.array([[0], [70], [70]])) & (jnp.arange(255) < jnp.array([[200], [255], [199]]))
+    packed = Layout.packed(mask, 512, jnp.array([0, 0, 72]))
+
+    def plain(queries: jax.Array, keys: jax.Array, values: jax.Array, layout: Layout) -> jax.Array:
+        return off_grid(
+            plain_attention(*(on_grid(x, layout) for x in (queries, keys, values)), AttentionMask(mask)), layout
+        )
+
+    def results(attention: Callable[..., jax.Array], layout: Layout, real: jax.Array) -> list[np.ndarray]:
+        shapes = [(len(real), heads, 128) for heads in (4, 2, 2)]
+        arrays = [jax.random.normal(jax.random.key(i), shape, jnp.bfloat16) for i, shape in enumerate(shapes)]
+        output, backward = jax.vjp(lambda *x: attention(*x, layout) * real[:, None], *arrays)
         return [np.asarray(x, np.float32) for x in (output, *backward(jnp.cos(output)))]
 
-    return max(float(abs(a - b).max() / abs(b).max()) for a, b in zip(results(None), results(0.0), strict=True))
+    cases = (Layout(mask), mask.ravel()), (packed, jnp.ones(512, bool))
+    pairs = (pair for case in cases for pair in zip(results(self_attention, *case), results(plain, *case), strict=True))
+    return max(float(abs(a - b).max() / abs(b).max()) for a, b in pairs)
 
 
 def main() -> None:

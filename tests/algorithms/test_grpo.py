@@ -13,12 +13,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import rlhfjax as rl
 from rlhfjax import testing
-from rlhfjax.algorithms import Frozen, GRPOConfig, make_grpo
+from rlhfjax.algorithms import Frozen, GRPOConfig, Rollout, make_grpo
 from rlhfjax.errors import UserError
 from rlhfjax.hub import load_policy
 from rlhfjax.models import Sampling, generate
 from rlhfjax.parallel import make_mesh, mesh_algorithm, pmap_algorithm
-from tests.tiny import assert_same_gradient, flat, ragged_prompts, recording, tiny_gpt2
+from tests.tiny import assert_same_gradient, flat, plain_policy, ragged_prompts, recording, tiny_gpt2
 
 GROUP, (POLICY, PARAMS) = 6, tiny_gpt2()
 PROMPTS = ragged_prompts(4).repeated(GROUP)
@@ -115,3 +115,30 @@ def test_what_would_not_work_is_refused():
         GRPOConfig(kl_as="loss")
     with pytest.raises(UserError, match="--group-size must be 2 or more"):
         GRPOConfig(group_size=1)
+
+
+def test_a_rollout_from_elsewhere_trains_though_its_groups_differ_in_prompt_and_it_has_values():
+    def gradient(policy):
+        config = GRPOConfig(max_new_tokens=4, group_size=4, ignore_eos=True)
+        grpo, keys = make_grpo(policy, recording(optax.sgd(0.1)), config), jax.random.split(jax.random.key(0), 8)
+        sampled = generate(POLICY, PARAMS, keys, ragged_prompts(8, width=8), config)
+        rollout = Rollout(**vars(sampled), values=np.zeros((8, 4)))
+        return grpo.train_step(*grpo.init(keys[0], PARAMS), rollout, SCORES[:8])[0].opt_state[0]
+
+    assert_same_gradient(gradient(plain_policy(POLICY)), gradient(POLICY))
+
+
+def test_a_model_of_ones_own_never_gets_a_row_without_tokens():
+    def hidden(params, tokens, mask, cells, *others):
+        lengths = mask.sum(-1).repeat(mask.shape[1])[cells, None]
+        return POLICY.hidden(params, tokens, mask, cells, *others) / mask.sum(-1).min() * lengths
+
+    grpo = make_grpo(
+        dataclasses.replace(POLICY, hidden=hidden),
+        optax.sgd(0.1),
+        GRPOConfig(group_size=6, max_new_tokens=3, ratio_threshold=None),
+    )
+    state, frozen = grpo.init(jax.random.key(0), PARAMS)
+    rollout = grpo.rollout(state, frozen, PROMPTS)
+    _, metrics = grpo.train_step(state, frozen, rollout.replace(mask=rollout.mask.at[3].set(False)), SCORES)
+    assert metrics["skipped"] == 0

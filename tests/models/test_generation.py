@@ -9,8 +9,7 @@ from scipy.special import log_softmax
 
 from rlhfjax.errors import UserError
 from rlhfjax.models import Budget, Sampling, generate, scoring
-from rlhfjax.models.generation import response_hidden
-from tests.tiny import EOS, full_logits, ragged_prompts, tiny_gpt2
+from tests.tiny import EOS, full_logits, ragged_prompts, response_hidden, tiny_gpt2
 
 ROWS = 16
 PROMPTS = ragged_prompts(ROWS)

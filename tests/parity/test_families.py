@@ -10,10 +10,9 @@ from numpy.testing import assert_allclose
 
 from rlhfjax.hub import export_adapter, export_model, load_classifier, load_policy
 from rlhfjax.models import Sampling, generate
-from rlhfjax.models.generation import response_hidden
 from rlhfjax.training import ClassifierReward, decode_rollout, encode_prompts
 from tests.parity.common import SIZES, TEXTS, classify, open_whole, save_random
-from tests.tiny import trained_adapter
+from tests.tiny import response_hidden, trained_adapter
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -5,15 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
-from rlhfjax.algorithms import Batch, make_kto, make_ppo
+from rlhfjax.algorithms import Batch, make_grpo, make_kto, make_ppo
 from rlhfjax.errors import UserError
 from rlhfjax.hub.source import Source
 from rlhfjax.models import Policy, Prompts, Sequences, init_lora
 from rlhfjax.models.generation import check_fits
-from rlhfjax.models.lora import in_blocks
 from rlhfjax.models.sharding import weight_shardings
 from rlhfjax.parallel.mesh import on_mesh, shardings_after
 from rlhfjax.parallel.rows import row_sharding
@@ -22,9 +20,13 @@ from rlhfjax.training.loading import storage
 from rlhfjax.training.offline import longest_sequence
 from rlhfjax.training.offline_settings import KTOSettings
 from rlhfjax.training.online import with_faster_value_head
-from rlhfjax.training.online_settings import PPOSettings
+from rlhfjax.training.online_settings import GRPOSettings, PPOSettings
 from rlhfjax.training.optimizer import make_optimizer, make_schedule
+from rlhfjax.training.plan.needs import DecodeNeeds, ModelCounts, Rows, UpdateNeeds
+from rlhfjax.training.plan.turns import kto_turns, online_turns, packed_keys, waves
 from rlhfjax.training.rewards import is_function
+
+Settings = PPOSettings | GRPOSettings | KTOSettings
 
 
 @dataclass
@@ -32,10 +34,20 @@ class Programs:
     resident: dict[str, Any]
     """Shapes, with their shardings."""
     needed_flops: float
-    """The model's own count for one step: its weights' products, each done once."""
+    """The model's own count for one step: its weights' products, each done once, and a group's prompt once."""
     phases: dict[str, tuple[Any, tuple[Any, ...]]]
     """Each jitted function, and the shapes of its arguments."""
-    open_loops: dict[str, int] = field(default_factory=dict)
+    update: UpdateNeeds
+    decode: DecodeNeeds | None = None
+    """None for an offline run."""
+    open_loops: dict[str, float] = field(default_factory=dict)
+    """The mean trip count of each loop that ends on a condition, by the `jax.named_scope` directly around it."""
+    packed_keys: dict[str, float] = field(default_factory=dict)
+    """See `Program`."""
+
+
+def make_programs(s: Settings, mesh: Mesh) -> Programs:
+    return kto_programs(s, mesh) if isinstance(s, KTOSettings) else online_programs(s, mesh)
 
 
 def _placed(shapes: Any, shardings: Any) -> Any:
@@ -49,15 +61,16 @@ def _rows(mesh: Mesh, dtype: Any, *shape: int) -> Any:
 
 
 class _Model:
-    def __init__(self, s: PPOSettings | KTOSettings, mesh: Mesh) -> None:
+    def __init__(self, s: Settings, mesh: Mesh) -> None:
         source, self._settings, self._mesh = Source(s.model), s, mesh
         architecture = source.architecture
         if architecture.policy is None:
             raise UserError(f"{s.model} is a {source.config.model_type} model, which cannot generate text.")
-        config = architecture.config(source.config, dtype=jnp.dtype(s.dtype), remat=s.remat)
+        config = architecture.config(source.config, dtype=jnp.dtype(s.dtype), remat=s.remat_policy or s.remat)
         self.policy: Policy = architecture.policy(config, (0,))
-        self._shapes = jax.eval_shape(lambda: architecture.init(jax.random.key(0), config))
-        self._params = source.outline(self._shapes, storage(s), mesh)
+        shapes = jax.eval_shape(lambda: architecture.init(jax.random.key(0), config))
+        self._params = source.outline(shapes, storage(s), mesh)
+        self.counts = ModelCounts(config, shapes)
         self.optimizer = make_optimizer(s, make_schedule(s, s.steps or 1, 1))
         self.backward = 1 if s.lora_rank else 2
         """The cost of the backward pass, in forward passes."""
@@ -74,39 +87,38 @@ class _Model:
         shardings = jax.tree.map(lambda x: x.sharding, state)
         return on_mesh(algorithm.train_step, self._mesh, shardings), (state, *arguments)
 
-    def forward_flops(self, prompt: int, response: int) -> float:
-        tokens = {"encoder_blocks": prompt, "decoder_blocks": response}
-        matrices = {
-            path: x for path, x in flatten_dict(self._shapes).items() if in_blocks(path) and path[-1] == "kernel"
-        }
-        blocks = sum(x.size * tokens.get(path[0], prompt + response) for path, x in matrices.items())
-        return 2.0 * self._settings.batch_size * (blocks + self.policy.vocab_size * self.policy.hidden_size * response)
 
-
-def ppo_programs(s: PPOSettings, mesh: Mesh) -> Programs:
+def online_programs(s: PPOSettings | GRPOSettings, mesh: Mesh) -> Programs:
     model, rows = _Model(s, mesh), s.batch_size
     check_fits(model.policy, s, s.max_prompt_tokens)
-    ppo = make_ppo(model.policy, with_faster_value_head(model.optimizer, s), s)
-    state, frozen = model.start(ppo)
+    if isinstance(s, PPOSettings):
+        algorithm = make_ppo(model.policy, with_faster_value_head(model.optimizer, s), s)
+    else:
+        algorithm = make_grpo(model.policy, model.optimizer, s)
+    state, frozen = model.start(algorithm)
     prompts = Prompts(*(_rows(mesh, dtype, rows, s.max_prompt_tokens) for dtype in (jnp.int32, bool)))
-    sampler = on_mesh(ppo.rollout, mesh)
+    sampler = on_mesh(algorithm.rollout, mesh)
     rollout = _placed(sampler.eval_shape(state, frozen, prompts), row_sharding(mesh))
-    passes = 2 + s.ppo_epochs * (1 + model.backward)
+    full = Rows(rows, s.max_prompt_tokens, s.max_new_tokens, s.responses_a_prompt)
+    update_passes = s.ppo_epochs * (1 + model.backward)
     programs = Programs(
         resident={"state": state, "frozen": frozen, "rollout": rollout},
-        needed_flops=passes * model.forward_flops(s.max_prompt_tokens, s.max_new_tokens),
+        needed_flops=(2 + update_passes) * model.counts.weight_flops(full),
         phases={
             "rollout": (sampler, (state, frozen, prompts)),
-            "step": model.step(ppo, state, frozen, rollout, _rows(mesh, jnp.float32, rows)),
+            "step": model.step(algorithm, state, frozen, rollout, _rows(mesh, jnp.float32, rows)),
         },
-        open_loops={"decode": s.max_new_tokens - 1, "epochs": s.ppo_epochs * rows // (s.minibatch_size or rows)},
+        update=model.counts.update(full, update_passes),
+        decode=model.counts.decode(full._replace(size=min(s.rollout_slots or rows, rows)), mesh, waves(s)),
+        open_loops=online_turns(s, model.policy, model.counts, mesh),
+        packed_keys=packed_keys(s, model.policy, model.counts, mesh),
     )
     if s.reward and not is_function(s.reward):
         programs.resident["reward model"], programs.phases["reward"] = _reward(s, mesh)
     return programs
 
 
-def _reward(s: PPOSettings, mesh: Mesh) -> tuple[Any, Any]:
+def _reward(s: PPOSettings | GRPOSettings, mesh: Mesh) -> tuple[Any, Any]:
     source = Source(str(s.reward))
     architecture, labels = source.architecture, source.config.num_labels
     if architecture.classifier is None:
@@ -129,5 +141,11 @@ def kto_programs(s: KTOSettings, mesh: Mesh) -> Programs:
     state, frozen = model.start(kto)
     sequences = Sequences(*(_rows(mesh, dtype, rows, width) for dtype in (jnp.int32, bool, bool)))
     batch = Batch(sequences, labels=_rows(mesh, bool, rows), mismatched=sequences)
-    needed = (4 + model.backward) * model.forward_flops(0, width)
-    return Programs({"state": state, "frozen": frozen}, needed, {"step": model.step(kto, state, frozen, batch)})
+    full, passes = Rows(rows, 0, width), 4 + model.backward
+    return Programs(
+        resident={"state": state, "frozen": frozen},
+        needed_flops=passes * model.counts.weight_flops(full),
+        phases={"step": model.step(kto, state, frozen, batch)},
+        update=model.counts.update(full, passes),
+        open_loops=kto_turns(s, model.policy, width, mesh),
+    )
