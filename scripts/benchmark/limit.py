@@ -31,11 +31,16 @@ def _weights(name: str) -> tuple[int, int]:
 
 
 def needed_flops(settings: dict[str, Any], lines: list[dict[str, float]]) -> float:
-    """For a decoder, trained in full: real tokens only, with logits where they are trained. A backward pass is two."""
+    """For a decoder, trained in full: real tokens only, with logits where they are trained. A backward pass is two.
+
+    A prompt counts once for its group.
+    """
     blocks, output = _weights(settings["model"])
     if settings["command"] == "kto":  # the policy and the reference on both sets of rows, and one backward pass
         return 6 * 2 * mean(blocks * line["tokens"] + output * line["trained_tokens"] for line in lines)
-    rows, prompt = settings["batch_size"], settings["max_prompt_tokens"]
+    prompt = mean(line.get("prompt_length", settings["max_prompt_tokens"]) for line in lines)
     response = mean(line["response_length"] for line in lines)
-    policy = (2 + 3 * settings["ppo_epochs"]) * (blocks * (prompt + response) + output * response)
-    return 2 * rows * (policy + _weights(settings["reward"])[0] * (prompt + response))
+    tokens = prompt / settings.get("group_size", 1) + response
+    policy = (2 + 3 * settings["ppo_epochs"]) * (blocks * tokens + output * response)
+    classifier = _weights(settings["reward"])[0] if "reward_label" in settings else 0
+    return 2 * settings["batch_size"] * (policy + classifier * (prompt + response))

@@ -48,7 +48,26 @@ GRPO = SHORT | {"command": "grpo", "minibatch_size": None, "ppo_epochs": 1, "gro
 GRPO |= {"kl_as": "loss", "kl_penalty": "k3", "kl_coef": 0.04}
 SMALL = SHORT | {"batch_size": 4, "minibatch_size": None, "microbatch_size": 4, "ppo_epochs": 1, "steps": 3}
 SMALL |= {"max_new_tokens": 8, "ignore_eos": True}
+CHAT = {
+    "model": SMOLLM["model"],
+    "command": "grpo",
+    "chat": True,
+    "reward": f"{Path(__file__).with_name('digits.py')}:digit_share",
+    "batch_size": 16,
+    "group_size": 8,
+    "microbatch_size": 4,
+    "ppo_epochs": 1,
+    "max_prompt_tokens": 256,
+    "max_new_tokens": 256,
+    "kl_as": "loss",
+    "kl_penalty": "k3",
+    "kl_coef": 0.05,
+    "learning_rate": 1e-6,
+    "steps": 5,
+}
 WORKLOADS: dict[str, Settings] = {
+    "chat": CHAT,
+    "chat-top-p": CHAT | {"top_p": 0.95},
     "short": SHORT,
     "long": SHORT | {"batch_size": 16, "minibatch_size": 8, "max_prompt_tokens": 128, "max_new_tokens": 32, "steps": 4},
     "learning": SHORT | {"ppo_epochs": 2, "learning_rate": 1e-4, "kl_coef": 0.05, "steps": 30},
@@ -91,6 +110,12 @@ def full_prompts(model: str, data: str, tokens: int, path: Path) -> str:
     return str(path)
 
 
+def questions(data: str, path: Path) -> str:
+    rows = (json.loads(line) for line in Path(data).read_text("utf-8").split("\n") if line)
+    path.write_text("".join(json.dumps({"prompt": row["question"]}) + "\n" for row in rows))
+    return str(path)
+
+
 def measure(command: list[Any], out: Path, **environment: str) -> tuple[list[dict[str, float]], float]:
     """The lines that the process logged, and its peak resident memory in GB."""
     with tempfile.TemporaryFile("w+") as log:
@@ -103,21 +128,27 @@ def measure(command: list[Any], out: Path, **environment: str) -> tuple[list[dic
     return lines, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
-def summary(lines: list[dict[str, float]], peak_gb: float) -> Result:
-    # A step is warm once its shape has been compiled. Only rlhfjax's offline runs have more than one.
+def warm_steps(lines: list[dict[str, float]]) -> list[dict[str, float]]:
+    """Those whose shape has been compiled before."""
     shapes = [line.get("bucket") for line in lines]
-    warm = [line["step_seconds"] for i, line in enumerate(lines) if shapes[i] in shapes[:i]]
+    return [line for i, line in enumerate(lines) if shapes[i] in shapes[:i]]
+
+
+def summary(lines: list[dict[str, float]], peak_gb: float) -> Result:
+    warm = [line["step_seconds"] for line in warm_steps(lines)]
     result = {
         "median_s": statistics.median(warm),
         "mean_s": statistics.mean(warm),
         "first_s": lines[0]["step_seconds"],
         "total_s": sum(line["step_seconds"] for line in lines),
-        "shapes": len(set(shapes)),
+        "shapes": len(lines) - len(warm),
         "peak_gb": peak_gb,
     }
     for name in ("updates", "skipped", "response_length"):
         if name in lines[0]:
             result[name] = statistics.mean(line[name] for line in lines)
+    if "response_length" in lines[0]:
+        result["row_tokens_a_second"] = sum(line["response_length"] for line in warm_steps(lines)) / sum(warm)
     for name in ("reward", "kl"):
         if name in lines[0]:
             result[f"first_{name}"] = lines[0][name]
@@ -130,14 +161,23 @@ def run_ours(settings: Settings, scratch: Path, once: bool) -> Result:
 
     def run(out: Path, **changes: Any) -> tuple[list[dict[str, float]], float]:
         flags = {name: value for name, value in (settings | changes).items() if name != "command" and value is not None}
-        command = [sys.executable, "-m", "rlhfjax", settings["command"], f"--out={out}"]
+        program = [Path(__file__).with_name("phases.py"), phases] if "chat" in settings else ["-m", "rlhfjax"]
+        command = [sys.executable, *program, settings["command"], f"--out={out}"]
         command += [flag(name) if value is True else f"{flag(name)}={value}" for name, value in flags.items()]
         return measure(command, out, JAX_COMPILATION_CACHE_DIR=str(scratch / "cache"))
 
+    phases = scratch / "phases.json"
     lines, peak_gb = run(scratch / "cold")
     cold = summary(lines, peak_gb)
-    if settings["model"] == MODEL:
-        rate, flops = product_rate(), needed_flops(settings, lines)
+    if "chat" in settings:
+        timed = json.loads(phases.read_text())
+        reference_share = timed.pop("last_reference_s")[0] / timed["train_step_s"][-1]
+        lines = [line | {name: timed[name][line["step"]] for name in timed} for line in lines]
+        rollout, step = (statistics.mean(x[name] for x in warm_steps(lines)) for name in ("rollout_s", "train_step_s"))
+        cold |= {"rollout_s": rollout, "reference_s": reference_share * step, "update_s": (1 - reference_share) * step}
+        cold["host_s"] = cold["mean_s"] - rollout - step
+    if settings["model"] == MODEL or "chat" in settings:
+        rate, flops = product_rate(), needed_flops(settings, warm_steps(lines))
         cold |= {"needed_tflop": flops / 1e12, "gflop_a_second": rate / 1e9, "share": flops / rate / cold["mean_s"]}
     if once:
         return cold
@@ -168,7 +208,9 @@ def main() -> None:
     settings |= {name: getattr(arguments, name) for name in ("data", "eval_data", "seed")}
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        if settings["command"] != "kto":
+        if "chat" in settings:
+            settings["data"] = questions(arguments.data, scratch / "prompts.jsonl")
+        elif settings["command"] != "kto":
             settings["data"] = full_prompts(
                 settings["model"], arguments.data, settings["max_prompt_tokens"], scratch / "prompts.jsonl"
             )
@@ -178,6 +220,8 @@ def main() -> None:
         for peer in [] if arguments.alone or "lora_rank" in settings else peers[: 1 if arguments.once else None]:
             theirs = run_peer(peer_python(arguments.peers, peer), settings, scratch / peer)
             ratios = {f"{kind}_ratio": theirs[f"{kind}_s"] / ours[f"{kind}_s"] for kind in ("median", "mean")}
+            if "chat" in settings:  # whose responses differ in length from step to step
+                ratios = {"token_rate_ratio": ours["row_tokens_a_second"] / theirs["row_tokens_a_second"]}
             show(PEERS[peer][0], theirs | ratios)
 
 

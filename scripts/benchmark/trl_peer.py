@@ -18,6 +18,7 @@ import datasets
 import torch
 import transformers
 import trl
+from digits import digit_share
 
 Line = dict[str, float]
 
@@ -59,21 +60,33 @@ def trainer_options(s: SimpleNamespace) -> dict[str, Any]:
 
 
 def grpo(s: SimpleNamespace, tokenizer: Any) -> Iterator[Line]:
-    judge, lengths = classifier(s), []
+    is_chat, lengths = getattr(s, "chat", False), []
+    judge = None if is_chat else classifier(s)
 
-    def reward(prompts: list[str], completions: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+    def reward(prompts: list[Any], completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
         lengths.append(sum(map(len, completion_ids)) / len(prompts))
+        if judge is None:
+            return digit_share(prompts, [messages[0]["content"] for messages in completions])
         return judge([prompt + completion for prompt, completion in zip(prompts, completions, strict=True)])
 
+    rows = getattr(s, "microbatch_size", s.batch_size)
     config = trl.GRPOConfig(
-        **trainer_options(s),
+        **trainer_options(s) | {"per_device_train_batch_size": rows},
+        gradient_accumulation_steps=s.batch_size // rows,
         num_generations=s.group_size,
         max_completion_length=s.max_new_tokens,
+        top_p=getattr(s, "top_p", 1.0),
         beta=s.kl_coef,
         disable_dropout=True,
+        model_init_kwargs={"dtype": "float32"},
     )
-    rows = (tokenizer(row["text"]).input_ids[: s.max_prompt_tokens] for row in read_rows(s.data))
-    data, stopwatch = datasets.Dataset.from_dict({"prompt": tokenizer.batch_decode(list(rows))}), Stopwatch()
+    if is_chat:
+        prompts = [[{"role": "user", "content": row["prompt"]}] for row in read_rows(s.data)]
+    else:
+        prompts = tokenizer.batch_decode(
+            [tokenizer(x["text"]).input_ids[: s.max_prompt_tokens] for x in read_rows(s.data)]
+        )
+    data, stopwatch = datasets.Dataset.from_dict({"prompt": prompts}), Stopwatch()
     trl.GRPOTrainer(s.model, reward, config, data, processing_class=tokenizer, callbacks=[stopwatch]).train()
     yield from (line | {"response_length": length} for line, length in zip(stopwatch.lines(), lengths, strict=True))
 
