@@ -63,8 +63,11 @@ class Block(nn.Module):
             return x.astype(c.dtype)
 
         def residual(x: jax.Array) -> jax.Array:
-            """In a full pass, the tensor axis shares the norms' work and the stored activations by token."""
-            return constrain(x, "tokens", None) if cache is None else x
+            """In a full pass, the tensor axis shares the norms' work and the stored activations by token.
+
+            In decoding it must not: the compiler would split the product before it, and read its weights twice.
+            """
+            return constrain(x, "tokens" if cache is None else None, None)
 
         def norm(name: str, x: jax.Array) -> jax.Array:
             """Narrowed once for all its products, so that their gradients need one sum over the tensor axis."""
