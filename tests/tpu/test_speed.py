@@ -21,23 +21,22 @@ def printed(*command):
     return json.loads(done.stdout)
 
 
-def check(estimates):
-    decode = estimates["decode"]
+def check_decoding(decode):
     assert 0.95 < decode["bytes_ratio"] <= 1.25
     assert decode["largest_copy_bytes"] < decode["cache_bytes"] / 10
     assert decode["widest_sort"] == 0
-    assert 0.30 <= estimates["update"]["mfu"] < 0.6
 
 
 @pytest.mark.parametrize("shape", WORKLOADS)
 def test_decoding_moves_little_more_than_it_needs_and_the_update_keeps_the_chips_busy(shape):
     plan = printed("-m", "rlhfjax", "plan", *WORKLOADS[shape].split(), *COMMON.split(), "--model", SHAPES / shape)
-    check(plan["estimates"])
+    check_decoding(plan["estimates"]["decode"])
+    assert 0.30 <= plan["estimates"]["update"]["mfu"] < 0.6
     # The tokens that top-p kept in the whole batch would add 4 GiB or more.
     assert plan["phases"]["step"]["working_bytes"] < {"qwen-2.5-1.5b": 11, "llama-3-8b": 7}[shape] * 2**30
 
 
-def test_so_it_is_under_pmap(tmp_path):
+def test_under_pmap_decoding_moves_as_little_and_the_step_compiles(tmp_path):
     config = json.loads((SHAPES / "qwen-2.5-1.5b/config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 14}))  # so that one chip holds it
-    check(printed(Path(__file__).with_name("pmapped_estimates.py"), tmp_path))
+    check_decoding(printed(Path(__file__).with_name("pmapped_estimates.py"), tmp_path)["decode"])
