@@ -99,6 +99,8 @@ class Pack:
         return jax.tree.map(lambda x: x.at[self.rows].get(mode="fill", fill_value=0), arrays)
 
     def into_rows(self, arrays: Any, own: Any) -> Any:
+        # For some shapes, the TPU compiler aborts if it may fuse the gather of `on_rows` into this scatter.
+        own = jax.lax.optimization_barrier(own)
         return jax.tree.map(lambda x, new: x.at[self.rows].set(new, mode="drop"), arrays, own)
 
     @property
