@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 def _glibc(function: str, *arguments: int) -> None:
@@ -25,11 +25,11 @@ def _release_after_compiling(event: str, duration_secs: float, **_: Any) -> None
 def tune_allocator() -> None:
     """Keeps the memory that a step frees, and returns the memory that a compilation frees. glibc does the opposite.
 
-    A step on a CPU would otherwise spend its time in page faults, on memory that it had a moment before. Only the
-    main arena can keep large blocks, so this must be called before JAX starts its threads.
+    A step on a CPU would otherwise spend its time in page faults, on memory that it had a moment before. JAX's own
+    threads still return their largest blocks: one arena for all threads would keep those too, and take far more memory.
     """
     jax.monitoring.register_event_duration_secs_listener(_release_after_compiling)
     # Asking for the backend would start it.
     if jax.config.values["jax_platforms"] == "cpu" or not (find_spec("libtpu") or find_spec("jax_plugins")):
-        for option, value in ((M_ARENA_MAX, 1), (M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, -1)):
+        for option, value in ((M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, -1)):
             _glibc("mallopt", option, value)
