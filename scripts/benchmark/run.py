@@ -123,6 +123,22 @@ def questions(data: str, path: Path) -> str:
     return str(path)
 
 
+def prepared(workload: str, data: str, scratch: Path) -> Settings:
+    """The workload's settings, with its prompts written under `scratch`."""
+    settings, path = WORKLOADS[workload], scratch / "prompts.jsonl"
+    if "chat" in settings:
+        data = questions(data, path)
+    elif settings["command"] != "kto":
+        data = full_prompts(settings["model"], data, settings["max_prompt_tokens"], path)
+    return settings | {"data": data}
+
+
+def command_line(settings: Settings, out: Path) -> list[str]:
+    given = {name: value for name, value in settings.items() if name != "command" and value is not None}
+    flags = [flag(name) if value is True else f"{flag(name)}={value}" for name, value in given.items()]
+    return [settings["command"], f"--out={out}", *flags]
+
+
 def measure(command: list[Any], out: Path, **environment: str) -> tuple[list[dict[str, float]], float]:
     """The lines that the process logged, and its peak resident memory in GB."""
     with tempfile.TemporaryFile("w+") as log:
@@ -167,10 +183,8 @@ def run_ours(settings: Settings, scratch: Path, once: bool) -> Result:
     """The real command, with its checkpoint and export. First with an empty compilation cache, then from the cache."""
 
     def run(out: Path, **changes: Any) -> tuple[list[dict[str, float]], float]:
-        flags = {name: value for name, value in (settings | changes).items() if name != "command" and value is not None}
         program = [Path(__file__).with_name("phases.py"), phases] if "chat" in settings else ["-m", "rlhfjax"]
-        command = [sys.executable, *program, settings["command"], f"--out={out}"]
-        command += [flag(name) if value is True else f"{flag(name)}={value}" for name, value in flags.items()]
+        command = [sys.executable, *program, *command_line(settings | changes, out)]
         return measure(command, out, JAX_COMPILATION_CACHE_DIR=str(scratch / "cache"))
 
     phases = scratch / "phases.json"
@@ -210,16 +224,10 @@ def main() -> None:
     parser.add_argument("--once", action="store_true", help="leave out the start from the cache, and any second peer")
     arguments = parser.parse_args()
 
-    settings = dict(WORKLOADS[arguments.workload])
-    settings |= {name: getattr(arguments, name) for name in ("data", "eval_data", "seed")}
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        if "chat" in settings:
-            settings["data"] = questions(arguments.data, scratch / "prompts.jsonl")
-        elif settings["command"] != "kto":
-            settings["data"] = full_prompts(
-                settings["model"], arguments.data, settings["max_prompt_tokens"], scratch / "prompts.jsonl"
-            )
+        settings = prepared(arguments.workload, arguments.data, scratch)
+        settings |= {"eval_data": arguments.eval_data, "seed": arguments.seed}
         ours = run_ours(settings, scratch, arguments.once)
         show("rlhfjax", ours)
         peers = {"ppo": ["classic"], "grpo": ["current"], "kto": list(PEERS)}[settings["command"]]
