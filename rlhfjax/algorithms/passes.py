@@ -140,12 +140,15 @@ class Passes:
     def _map_tokens(
         self, function: Callable[..., PerToken], pack: Pack, *hidden: jax.Array, differentiated: bool = False
     ) -> PerToken:
-        """Calls `function(tokens, *hidden, temperature=, mask=, allowed=)` on chunks of the pack's trained tokens."""
+        """Calls `function(tokens, *hidden, temperature=, allowed=)` on chunks of the pack's trained tokens."""
 
         def on_chunk(chunk: Any) -> PerToken:
-            places, mask, kept, *arguments = chunk
+            places, real, kept, tokens, *states = chunk
+            # Padding is made harmless here, since a mask on the logits would cost a CPU another pass over them.
             allowed = allowed_at(self.policy, self.config, places, kept)
-            return function(*arguments, temperature=self.config.temperature, mask=mask, allowed=allowed)
+            allowed = None if allowed is None else allowed | ~real[:, None]
+            states = [jnp.where(real[:, None], x, 0) for x in states]
+            return function(jnp.where(real, tokens, 0), *states, temperature=self.config.temperature, allowed=allowed)
 
         real, usual = jnp.arange(pack.shape.trained) < pack.count, pack.shape.usually_trained
         per_token = (pack.places[1], real, *pack.of_tokens((pack.responses.kept, pack.responses.tokens)), *hidden)

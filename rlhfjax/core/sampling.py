@@ -46,9 +46,26 @@ def _is_token(logits: jax.Array, tokens: jax.Array) -> jax.Array:
     return jnp.arange(logits.shape[-1]) == tokens[..., None]
 
 
+def _selected(logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    return jnp.where(_is_token(logits, tokens), logits, 0).sum(-1)
+
+
+def _gathered(logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(logits, tokens[..., None], -1, mode="clip")[..., 0]
+
+
+@jax.custom_jvp
+def _token_logit(logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    """A CPU would store the whole select. Elsewhere it fuses, and suits a sharded vocabulary."""
+    return jax.lax.platform_dependent(logits, tokens, cpu=_gathered, default=_selected)
+
+
+# A select's gradient fuses with the softmax's, where a gather's is a scatter.
+_token_logit.defjvps(lambda tangents, _, __, tokens: _selected(tangents, tokens), None)
+
+
 def _logprob(logits: jax.Array, tokens: jax.Array) -> jax.Array:
-    # A select rather than a gather: its gradient fuses with the softmax's, where a gather's is a scatter.
-    return jnp.where(_is_token(logits, tokens), logits, 0).sum(-1) - log_partition(logits)
+    return _token_logit(logits, tokens) - log_partition(logits)
 
 
 def _draw(key: jax.Array, logits: jax.Array) -> jax.Array:
