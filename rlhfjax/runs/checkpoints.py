@@ -1,6 +1,7 @@
 """The training state on disk or in a bucket, through orbax."""
 
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -192,5 +193,6 @@ def _as_os_error() -> Iterator[None]:
     try:
         yield
     except ValueError as error:  # how tensorstore reports a full disk
-        cause = re.search(r"OS error \d+: [^\]\[]+", str(error))
-        raise OSError(f"a checkpoint failed ({cause[0] if cause else first_line(error)[:200]})") from error
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        cause = os.strerror(int(code[1])) if code else first_line(error)[:200]
+        raise OSError(f"a checkpoint failed ({cause})") from error

@@ -15,6 +15,7 @@ from numpy.testing import assert_array_equal
 from rlhfjax.errors import UserError
 from rlhfjax.hub import load_policy
 from rlhfjax.runs import offline
+from rlhfjax.runs.checkpoints import _as_os_error
 from rlhfjax.training import SFTSettings, train_sft
 from tests.tiny import flat, read_jsonl
 
@@ -108,6 +109,12 @@ def test_a_checkpoint_of_other_data_or_a_newer_format_is_refused(run, tmp_path):
     label.write_text(json.dumps(json.loads(label.read_text()) | {"custom_metadata": {"rlhfjax_format": 99}}))
     with pytest.raises(UserError, match="newer rlhfjax"):
         run(3)
+
+
+def test_a_failed_write_is_named_by_its_cause_however_long_its_path():
+    message = f"OUT_OF_RANGE: Error writing {'folder/' * 40}: Failed to write 9 bytes [os_error_code='28']"
+    with pytest.raises(OSError, match="No space left on device"), _as_os_error():
+        raise ValueError(message)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
