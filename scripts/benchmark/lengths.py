@@ -56,7 +56,7 @@ def main() -> None:
 
     def batch_of(case: Case) -> tuple[Prompts, np.ndarray]:
         rows, random = case.batch * arguments.batch, np.random.default_rng(0)
-        tokens = random.integers(100, 5000, (rows // GROUP, arguments.prompt), np.int32)
+        tokens = random.integers(100, min(5000, model.network.vocab_size), (rows // GROUP, arguments.prompt), np.int32)
         limits = np.round(case.response * arguments.response * np.tile([1, case.every_other_row], rows // 2))
         prompts = Prompts(tokens, tokens > 0).repeated(GROUP).replace(limits=limits.astype(np.int32))
         return prompts, random.random(rows, np.float32)

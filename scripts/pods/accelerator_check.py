@@ -45,7 +45,7 @@ def attention_error() -> float | None:
 
     On a grid of rows, and on a packed list in which two rows share a prompt.
     """
-    if fused.grid_kernel(255, 128, jnp.bfloat16) is None:
+    if fused.grid_kernel(255, 128, jnp.bfloat16, causal=True, window=None, cap=None) is None:
         return None
     mask = (jnp.arange(255) >= jnp.array([[0], [70], [70]])) & (jnp.arange(255) < jnp.array([[200], [255], [199]]))
     packed = Layout.packed(mask, 512, jnp.array([0, 0, 72]))

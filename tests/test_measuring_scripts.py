@@ -1,0 +1,61 @@
+"""The scripts that reach into the package to measure it still run. Their times are not judged."""
+
+import json
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from rlhfjax.models.attention import fused
+from scripts.pods import accelerator_check
+
+pytestmark = pytest.mark.slow
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+
+
+@pytest.fixture(autouse=True)
+def own_compilation_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "xla"))
+
+
+def printed(script, *arguments):
+    done = subprocess.run([sys.executable, SCRIPTS / script, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def rows(script, *arguments):
+    return [json.loads(line) for line in printed(script, *arguments).splitlines()]
+
+
+def test_the_accelerator_check_passes_on_a_cpu_which_has_no_fused_kernel(tiny_model):
+    report = json.loads(printed("pods/accelerator_check.py", "--model", tiny_model))
+    assert report["bfloat16_logprob_error_a_token"] > 0
+    assert report["fused_attention_error"] is None
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_the_accelerator_check_tells_a_right_kernel_from_one_that_sees_ahead(monkeypatch, causal):
+    kernel = partial(fused.cudnn, causal=causal, window=None, implementation="xla")
+    monkeypatch.setattr(fused, "grid_kernel", lambda *_, **__: kernel)
+    assert (accelerator_check.attention_error() <= accelerator_check.MOST_ATTENTION_ERROR) == causal
+
+
+def test_data_scaling_prepares_every_row(tmp_path):
+    data = tmp_path / "thumbs.jsonl"
+    data.write_text("\n".join(json.dumps({"prompt": "It is", "completion": " so", "label": x}) for x in (True, False)))
+    [row] = rows("benchmark/data_scaling.py", "--data", data, "--multiples", "3")
+    assert row["rows"] == 6
+
+
+def test_weight_bytes_fall_with_the_bits(tiny_model):
+    float32, int8, nf4 = (row["share"] for row in rows("benchmark/weight_bytes.py", tiny_model))
+    assert nf4 < int8 < float32 == 2
+
+
+def test_lengths_times_each_case(tiny_model):
+    flags = ["--batch", "8", "--prompt", "4", "--response", "10", "--rounds", "1"]
+    found = rows("benchmark/lengths.py", "full", "half-short", "--model", tiny_model, *flags)
+    assert [row["case"] for row in found] == ["full", "half-short"]
