@@ -18,15 +18,13 @@ from transformers import AutoTokenizer
 from rlhfjax.data.reading.columns import DataOptions
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.table import prepare
-from rlhfjax.recipes import RECIPES
-from rlhfjax.recipes.offline import OfflineRecipe
+from rlhfjax.recipes import kto
 from rlhfjax.runs.batches import make_encoder
 
 
 def measure(path: Path) -> dict[str, float]:
-    tokenizer, recipe = AutoTokenizer.from_pretrained("distilbert/distilgpt2"), RECIPES["kto"]
-    assert isinstance(recipe, OfflineRecipe)
-    encoder = make_encoder(recipe, None, tokenizer, Renderer(tokenizer), 128)
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    encoder = make_encoder(kto.RECIPE, None, tokenizer, Renderer(tokenizer), 128)
     began = time.perf_counter()
     rows = len(prepare(path, encoder, DataOptions()))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
