@@ -5,8 +5,11 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from rlhfjax.cli.threads import add_threads_for_cpu_devices
+
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+add_threads_for_cpu_devices()
 jax.config.update("jax_disable_most_optimizations", True)  # tiny models spend their time compiling
 jax.config.update("jax_traceback_in_locations_limit", 0)  # and lowering
 if jax.__version_info__ < (0, 11):  # its older code generator compiles a third faster; an unknown flag would be fatal

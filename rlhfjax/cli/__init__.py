@@ -11,6 +11,7 @@ from importlib.metadata import version
 import jax
 
 from rlhfjax.cli.allocator import tune_allocator
+from rlhfjax.cli.threads import add_threads_for_cpu_devices
 from rlhfjax.errors import UserError
 
 COMMANDS = {
@@ -47,6 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for library in ("absl", "asyncio"):  # orbax logs a traceback for each array of a save that we report once
         logging.getLogger(library).setLevel(logging.CRITICAL)
     tune_allocator()
+    add_threads_for_cpu_devices()
     from rlhfjax.cli.commands import run_command
     from rlhfjax.reports.console import complain
 

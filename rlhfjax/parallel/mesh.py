@@ -25,6 +25,8 @@ TPU_OPTIONS = {
     "xla_tpu_enable_async_collective_fusion_multiple_steps": True,
     "xla_tpu_overlap_compute_collective_tc": True,
 }
+# The default schedule runs independent loops side by side, whose collectives can block all of the devices' threads.
+CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 def mesh_sizes(text: str, devices: int) -> dict[str, int]:
@@ -94,7 +96,8 @@ def jit_on(function: Callable[..., Any], mesh: Mesh, **options: Any) -> Any:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return function(*arguments)
 
-    return jax.jit(traced, compiler_options=TPU_OPTIONS if mesh.devices.flat[0].platform == "tpu" else None, **options)
+    for_platform = {"tpu": TPU_OPTIONS, "cpu": CPU_OPTIONS}.get(mesh.devices.flat[0].platform)
+    return jax.jit(traced, compiler_options=for_platform, **options)
 
 
 def on_mesh(function: Callable[..., Any], mesh: Mesh, state_places: Any = None) -> Any:
