@@ -104,6 +104,24 @@ def test_real_models_in_and_out(name, tmp_path):
     assert_same_logits(model, params, open_whole(auto_class(name), tmp_path))
 
 
+def test_real_pythia_is_as_near_to_float64_as_transformers_is():
+    """Its logits lie near 1,080, where two float32 results cannot agree as closely as other models' do."""
+    name = "EleutherAI/pythia-70m"
+    model, params = load_policy(name)
+    keys, sampling = jax.random.split(jax.random.key(0), 3), Sampling(max_new_tokens=8, ignore_eos=True)
+    out = generate(model.network, params, keys, encode_prompts(model.tokenizer, TEXTS, 40), sampling)
+    rows = [model.tokenizer.encode(text) + tokens for text, tokens in zip(TEXTS, out.tokens.tolist(), strict=True)]
+
+    def their_logprobs(dtype):
+        theirs = hf.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
+        return np.stack([theirs(torch.tensor([row])).logits[0, -9:-1].log_softmax(-1) for row in rows])
+
+    ours = np.stack([jax.nn.log_softmax(model.network.logits(params, hidden)) for hidden in out.hidden])
+    exact = their_logprobs(torch.float64)
+    our_error, their_error = (np.abs(x - exact).max() for x in (ours, their_logprobs(torch.float32)))
+    assert our_error < 2 * their_error < 0.05
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_in_and_out_with_and_without_an_adapter(name, tmp_path):
     theirs = save_random(auto_class(name), *FAMILIES[name], tmp_path / "base")
