@@ -19,6 +19,7 @@ from limit import needed_flops, product_rate
 from transformers import AutoTokenizer
 
 from rlhfjax.errors import flag
+from rlhfjax.reports.logs import read_log
 
 Settings = dict[str, Any]
 Result = dict[str, Any]
@@ -147,8 +148,7 @@ def measure(command: list[Any], out: Path, **environment: str) -> tuple[list[dic
         if status:
             log.seek(0)
             sys.exit(log.read()[-4000:])
-    lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    return lines, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return read_log(out / "metrics.jsonl"), usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def warm_steps(lines: list[dict[str, float]]) -> list[dict[str, float]]:
