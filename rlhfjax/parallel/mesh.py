@@ -18,7 +18,7 @@ from rlhfjax.parallel.sharding import warn_of_unknown_weights
 Algorithm = TypeVar("Algorithm", bound=Any)
 AXES = ("data", "fsdp", "expert", "tensor")
 # Lets a layer's products hide the gathers of its weights, which the compiler does not do for v6e by default.
-TPU_OPTIONS = {
+TPU_OPTIONS: dict[str, Any] = {
     "xla_enable_async_all_gather": "true",
     "xla_tpu_enable_async_collective_fusion": True,
     "xla_tpu_enable_async_collective_fusion_fuse_all_gather": "true",
@@ -26,7 +26,7 @@ TPU_OPTIONS = {
     "xla_tpu_overlap_compute_collective_tc": True,
 }
 # The default schedule runs independent loops side by side, whose collectives can block all of the devices' threads.
-CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+CPU_OPTIONS: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 def mesh_sizes(text: str, devices: int) -> dict[str, int]:
