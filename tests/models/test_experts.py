@@ -14,7 +14,7 @@ from rlhfjax.models.experts.dispatch import Experts, mixture, room_for
 from rlhfjax.models.experts.router import Choices
 from rlhfjax.models.networks.stacks import sections_of
 from rlhfjax.parallel import make_mesh
-from rlhfjax.parallel.mesh import on_mesh
+from rlhfjax.parallel.mesh import jit_on
 from rlhfjax.parallel.shards import by_shard
 from rlhfjax.plan.counts import count_flops
 from rlhfjax.plan.schedule import Program
@@ -44,14 +44,17 @@ def test_no_token_is_dropped_even_if_all_choose_one_devices_experts(layout, plat
     monkeypatch.setattr(products, "platform", lambda: platform)  # a TPU takes ragged_dot
     assert room_for(64, 1 / 4) < 32
 
-    def results(function):
+    def results(function, layout=None):
         def with_gradients(chosen):
             out, backward = jax.vjp(lambda *x: function(*x, chosen), jax.tree.map(jnp.asarray, WEIGHTS), X, GATES)
             return out, backward(jnp.cos(out))
 
-        return jax.jit(with_gradients)
+        if layout is None:
+            return jax.jit(with_gradients)
+        mesh = make_mesh(layout)
+        return jit_on(with_gradients, mesh, out_shardings=jax.NamedSharding(mesh, jax.P()))
 
-    ours, plain = results(on_mesh(dispatched, make_mesh(layout)) if layout else dispatched), results(token_by_token)
+    ours, plain = results(dispatched, layout), results(token_by_token)
     for chosen in (RANDOM.random((32, 4)).argsort()[:, :2], np.tile([3, 2], (32, 1))):
         jax.tree.map(lambda x, y: assert_allclose(x, y, atol=2e-4), ours(chosen), plain(chosen))
 
