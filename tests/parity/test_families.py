@@ -14,6 +14,7 @@ from rlhfjax.training import ClassifierReward, decode_rollout, encode_prompts
 from tests.parity.common import DEBERTA, MODERNBERT, SIZES, TEXTS, classify, open_whole, save_random
 from tests.tiny import response_hidden, trained_adapter
 
+NEW_TOKENS = 8
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 DECODER = SIZES | {"intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 32}
@@ -76,18 +77,21 @@ def auto_class(name):
     return hf.AutoModelForSeq2SeqLM if "t5" in name else hf.AutoModelForCausalLM
 
 
+def sample_ragged_batch(model, params):
+    keys, sampling = jax.random.split(jax.random.key(0), 3), Sampling(max_new_tokens=NEW_TOKENS, ignore_eos=True)
+    return generate(model.network, params, keys, encode_prompts(model.tokenizer, TEXTS, 40), sampling)
+
+
 def assert_same_logits(model, params, theirs):
     """Of a ragged batch, from the cache and from the full pass, against each row alone."""
-    policy, new = model.network, 8
-    keys, sampling = jax.random.split(jax.random.key(0), 3), Sampling(max_new_tokens=new, ignore_eos=True)
-    out = generate(policy, params, keys, encode_prompts(model.tokenizer, TEXTS, 40), sampling)
+    policy, out = model.network, sample_ragged_batch(model, params)
     again = jax.jit(response_hidden, static_argnums=0)(policy, params, out.prompts, out.tokens, out.lengths)
     for row, text in enumerate(TEXTS):
         prompt, response = model.tokenizer.encode(text), out.tokens[row].tolist()
         if model.config.is_encoder_decoder:
             expected = theirs(input_ids=torch.tensor([prompt]), labels=torch.tensor([response])).logits[0]
         else:
-            expected = theirs(input_ids=torch.tensor([prompt + response])).logits[0, -new - 1 : -1]
+            expected = theirs(input_ids=torch.tensor([prompt + response])).logits[0, -NEW_TOKENS - 1 : -1]
         for hidden in (out.hidden, again):
             assert_allclose(policy.logits(params, hidden[row]), expected, atol=1e-3, rtol=0)
     return out
@@ -108,13 +112,12 @@ def test_real_pythia_is_as_near_to_float64_as_transformers_is():
     """Its logits lie near 1,080, where two float32 results cannot agree as closely as other models' do."""
     name = "EleutherAI/pythia-70m"
     model, params = load_policy(name)
-    keys, sampling = jax.random.split(jax.random.key(0), 3), Sampling(max_new_tokens=8, ignore_eos=True)
-    out = generate(model.network, params, keys, encode_prompts(model.tokenizer, TEXTS, 40), sampling)
+    out = sample_ragged_batch(model, params)
     rows = [model.tokenizer.encode(text) + tokens for text, tokens in zip(TEXTS, out.tokens.tolist(), strict=True)]
 
     def their_logprobs(dtype):
         theirs = hf.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
-        return np.stack([theirs(torch.tensor([row])).logits[0, -9:-1].log_softmax(-1) for row in rows])
+        return np.stack([theirs(torch.tensor([row])).logits[0, -NEW_TOKENS - 1 : -1].log_softmax(-1) for row in rows])
 
     ours = np.stack([jax.nn.log_softmax(model.network.logits(params, hidden)) for hidden in out.hidden])
     exact = their_logprobs(torch.float64)
