@@ -16,6 +16,9 @@ class _Tracing:
         self._encoder, self.need, self.schema = encoder, encoder.need, encoder.schema
         self.rows_per_example: list[int] = []
 
+    def wraps(self, prompt: str, notes: set[str]) -> bool:
+        return self._encoder.wraps(prompt, notes)
+
     def encode(self, examples: list[Example], shape: Shape, counts: Counts) -> list[Row]:
         encoded = [self._encoder.encode([example], shape, counts) for example in examples]
         self.rows_per_example += map(len, encoded)

@@ -4,10 +4,12 @@ from functools import cache
 from itertools import groupby
 
 from rlhfjax.data.reading.columns import DataOptions
-from rlhfjax.data.tokenizing.completions import CompletionEncoder
 from rlhfjax.data.tokenizing.prompts import PromptEncoder
 from rlhfjax.data.tokenizing.rendering import Renderer
+from rlhfjax.data.tokenizing.reward_text import REWARD_TEXT_KEY
 from rlhfjax.data.tokenizing.table import prepare
+from rlhfjax.recipes import RECIPES
+from rlhfjax.runs.batches import make_encoder
 from tests.tiny import tiny_tokenizer
 
 EOS = "<|endoftext|>"
@@ -42,7 +44,6 @@ MARKED = (
     "{% generation %}<|assistant|>{{ m.content }}<|end|>{% endgeneration %}"
     "{% else %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endif %}\n{% endfor %}" + HEADER
 )
-NEEDS = {"sft": "completions", "kto": "labelled", "dpo": "pairs"}
 
 
 def system(text):
@@ -67,15 +68,16 @@ def chat_tokenizer():
 class Prepared:
     """`texts` has each sequence or prompt, with what is trained between ⟦ and ⟧."""
 
-    def __init__(self, source, command, template, limit=512, tokenizer=None, chat=False, **flags):
+    def __init__(self, source, command, template, limit=512, tokenizer=None, **flags):
         self.tokenizer, options = tokenizer or chat_tokenizer(), DataOptions(**flags)
         self.tokenizer.chat_template = template
+        self.tokenizer.init_kwargs.pop(REWARD_TEXT_KEY, None)
         renderer = Renderer.for_data(self.tokenizer, options)
         if command == "grpo":
-            self.encoder = PromptEncoder(self.tokenizer, renderer, limit, chat=chat)
+            self.encoder = PromptEncoder(self.tokenizer, renderer, limit)
         else:
-            self.encoder = CompletionEncoder(NEEDS[command], self.tokenizer, renderer, limit)
-        table = prepare(source, self.encoder, options)
+            self.encoder = make_encoder(RECIPES[command], None, self.tokenizer, renderer, limit)
+        self.table = table = prepare(source, self.encoder, options)
         self.rows, self.summary = table.rows[:], table.summary
         if command == "grpo":
             self.texts = self.tokenizer.batch_decode(self.rows["tokens"])

@@ -31,7 +31,32 @@ TEMPLATE_PARTS = ("tools", "chat_template_kwargs", "enable_thinking")
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions:
+class ChatOptions:
+    """How a prompt reaches the model."""
+
+    chat: bool | None = None
+    """Send each plain prompt as a user's message, through the chat template. By default, a chat model gets that."""
+    chat_template: str | None = None
+    """A Jinja file that replaces the model's chat template."""
+    chat_template_kwargs: str | dict[str, Any] | None = None
+    """Variables for the chat template, as JSON such as {"enable_thinking": false}. A row's own override them."""
+    system_prompt: str | None = None
+    """The system message of every row that has none. With it, plain prompts go through the chat template."""
+
+    def template_options(self) -> dict[str, Any]:
+        """--chat-template-kwargs, as a dictionary."""
+        options = self.chat_template_kwargs or {}
+        try:
+            options = json.loads(options) if isinstance(options, str) else options
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"--chat-template-kwargs is not valid JSON: {first_line(error)}") from error
+        example = '{"enable_thinking": false}'
+        require(isinstance(options, dict), f"--chat-template-kwargs must be a JSON object, such as {example}.")
+        return dict(options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(ChatOptions):
     """How to read the data. Columns with the usual names need no flag; an empty name hides such a column."""
 
     prompt_column: str | None = None
@@ -54,23 +79,6 @@ class DataOptions:
     """Of text files that are neither UTF-8 nor UTF-16."""
     subset: str | None = None
     """The configuration of a hub data set."""
-    chat_template: str | None = None
-    """A Jinja file that replaces the model's chat template."""
-    chat_template_kwargs: str | dict[str, Any] | None = None
-    """Variables for the chat template, as JSON such as {"enable_thinking": false}. A row's own override them."""
-    system_prompt: str | None = None
-    """The system message of every row that has none. With it, plain prompts go through the chat template."""
-
-    def template_options(self) -> dict[str, Any]:
-        """--chat-template-kwargs, as a dictionary."""
-        options = self.chat_template_kwargs or {}
-        try:
-            options = json.loads(options) if isinstance(options, str) else options
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"--chat-template-kwargs is not valid JSON: {first_line(error)}") from error
-        example = '{"enable_thinking": false}'
-        require(isinstance(options, dict), f"--chat-template-kwargs must be a JSON object, such as {example}.")
-        return dict(options)
 
     def named_columns(self) -> dict[str, str]:
         return {part: name for part in NAMES if (name := getattr(self, f"{part}_column", None)) is not None}

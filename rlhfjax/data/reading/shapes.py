@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Container
-from contextlib import suppress
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, Literal
@@ -35,6 +34,9 @@ _REMEDIES: dict[Need, str] = {
     "pairs": "found no preference pairs. Pass --prompt-column, --chosen-column and --rejected-column.",
 }
 AFTER_LAST_REPLY = "with messages after the last trained reply left out"
+Wraps = Callable[[str, set[str]], bool]
+"""Whether a plain prompt is to become a user's message. It may add a note on the row to the set."""
+_JOINING_SPACE = re.compile(r"\A (?=\S)")  # more than one is an indent
 _ASSISTANT_TURN = re.compile(r"(?:^|\s)Assistant:")
 
 
@@ -62,11 +64,12 @@ class Shape:
     """What every row must have."""
     columns: dict[str, str]
     options: DataOptions
+    wraps: Wraps | None = None
     _columns_by_keys: dict[tuple[str, ...], dict[str, str]] = field(default_factory=dict, compare=False)
     """For the last row read. Most rows have the keys of the one before."""
 
     @classmethod
-    def of(cls, first: Record, need: Need, options: DataOptions) -> "Shape":
+    def of(cls, first: Record, need: Need, options: DataOptions, wraps: Wraps | None = None) -> "Shape":
         """The best layout that the row has, among those with the columns that the user named."""
         where, row = first
         columns = find_columns(where, row, options)
@@ -80,7 +83,7 @@ class Shape:
             raise UserError(f"{where}: {given}{_REMEDIES[need]} {list_columns(row)}")
         if options.system_prompt and parts[0] == "text" and need != "prompts":
             raise UserError(f"{where}: plain text has no prompt for --system-prompt to stand before. Leave it out.")
-        return cls(need, parts, columns, options)
+        return cls(need, parts, columns, options, wraps)
 
     @property
     def opens_text(self) -> bool:
@@ -90,7 +93,9 @@ class Shape:
     def describe(self, first: Record) -> str:
         styles = {"instruction": "Alpaca", "chosen": "implicit prompt"}
         is_plain = isinstance(self.read(first).prompt, str)
-        kinds = ["plain" if is_plain else "conversational", styles.get(self.parts[0])]
+        was_plain = isinstance(self._split(self._cells(first))[0], str)
+        chat = "plain prompts, sent as user messages" if was_plain else "conversational"
+        kinds = ["plain" if is_plain else chat, styles.get(self.parts[0])]
         extras = self._extras if is_plain else self._extras + TEMPLATE_PARTS
         used = (*self.parts, *(part for part in extras if part in self.columns))
         columns = (part if self.columns[part] == part else f"{part} from {self.columns[part]!r}" for part in used)
@@ -117,15 +122,17 @@ class Shape:
 
     def read(self, record: Record) -> Example:
         cells = self._cells(record)
-        answers = [cells.content(part) for part in self.parts if part in ("completion", *PAIR)]
-        prompt, completions = self._split(cells, answers)
+        prompt, completions = self._split(cells)
         if self.options.system_prompt and self.parts[0] == "chosen" and isinstance(prompt, str):
             raise cells.refuse("chosen", "is plain text with no prompt column. Add one, or leave out --system-prompt.")
+        if isinstance(prompt, str) and self._is_request(prompt) and self.wraps and self.wraps(prompt, cells.notes):
+            prompt, completions = _as_exchange(prompt, completions)
         system = cells.optional_text("system") if "system" in self._extras else ""
         if system or self.options.system_prompt:
             prompt, completions = _as_messages(prompt, "user"), [_as_messages(c, "assistant") for c in completions]
             prompt = self._with_system(cells, prompt, system)
-        options = self._template_options(cells, prompt)
+        # Beside a prompt that stays plain, columns such as `tools` can only be a reward's own.
+        options = {} if isinstance(prompt, str) else cells.template_options()
         return Example(
             cells.where,
             prompt,
@@ -148,16 +155,12 @@ class Shape:
             cells.notes.add("with their own system message in place of --system-prompt")
         return prompt
 
-    def _template_options(self, cells: Cells, prompt: Content) -> dict[str, Any]:
-        if not isinstance(prompt, str):
-            return cells.template_options()
-        if self.need == "prompts":
-            # They serve --chat. Beside a plain prompt, columns with these names may also be a reward's own.
-            with suppress(UserError):
-                return cells.template_options()
-        return {}
+    def _is_request(self, prompt: str) -> bool:
+        """The shared start of a pair is not one, and offline neither is the empty prompt of a bare text."""
+        return self.parts[0] != "chosen" and (bool(prompt) or self.need == "prompts")
 
-    def _split(self, cells: Cells, answers: list[Content]) -> tuple[Content, list[Any]]:
+    def _split(self, cells: Cells) -> tuple[Content, list[Any]]:
+        answers = [cells.content(part) for part in self.parts if part in ("completion", *PAIR)]
         prompt: Content
         match self.parts[0]:
             case "text":
@@ -218,6 +221,11 @@ def _optional_parts(
 
 def _as_messages(content: Content, role: str) -> Messages:
     return [{"role": role, "content": content}] if isinstance(content, str) else content
+
+
+def _as_exchange(prompt: str, answers: list[str]) -> tuple[Messages, list[Any]]:
+    """The template writes its own space before a reply."""
+    return _as_messages(prompt, "user"), [_as_messages(_JOINING_SPACE.sub("", text), "assistant") for text in answers]
 
 
 def _implicit_prompt(cells: Cells, chosen: Content, rejected: Content) -> tuple[Content, list[Any]]:

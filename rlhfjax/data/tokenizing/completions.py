@@ -78,6 +78,9 @@ class CompletionEncoder:
         # An encoder's task is named at the start of its prompt, so there a cut spares all that it can, and the EOS.
         self.cutter = Cutter(max_length, max_length if self._tokenize.apart else len(self._tokenize.lead))
 
+    def wraps(self, prompt: str, notes: set[str]) -> bool:
+        return self._renderer.wraps(prompt, notes)
+
     def encode(self, examples: list[Example], shape: Shape, counts: Counts) -> list[Row]:
         selected = (kept for example in examples for kept in self._select(example, counts))
         rendered = [part for example in selected for part in self._render(example, counts)]

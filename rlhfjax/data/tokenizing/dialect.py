@@ -21,7 +21,8 @@ ASKED, ANSWERED = {"role": "user", "content": QUESTION}, {"role": "assistant", "
 CALL = {"type": "function", "function": {"name": TOOL, "arguments": {"key": "value"}}}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": TOOL, "description": "A tool.", "parameters": _PARAMETERS}}]
-_PIECE = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|.", re.DOTALL)
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_PIECE = re.compile(rf"{_TAG.pattern}|.", re.DOTALL)
 
 
 def first_piece(text: str) -> str:
@@ -68,6 +69,12 @@ class Dialect:
     def probe(self, messages: Messages, open_reply: bool = False) -> str:
         """Rendered with none of a row's own tools or documents. It is empty if the template fails."""
         return self._try(self._translated(messages), open_reply)
+
+    def has_written(self, text: str) -> bool:
+        """Whether the text opens with one of the template's tags, or has the step from a question to its reply."""
+        opening, _, step = (part.strip() for part in self.before_reply[0].partition(QUESTION))
+        has_step = step in text if _TAG.search(step) else bool(step) and text.rstrip().endswith(step)
+        return has_step or text.lstrip().startswith(tuple(_TAG.findall(opening)))
 
     def _run(
         self, messages: Messages, open_reply: bool, variables: dict[str, Any], with_spans: bool = False

@@ -13,7 +13,7 @@ from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.shortening import SHORTENED, TOO_LONG, shortened
 from rlhfjax.data.tokenizing.table import Row, excerpt
 from rlhfjax.data.tokenizing.tokens import PromptTokenizer, feeds_encoder
-from rlhfjax.errors import UserError
+from rlhfjax.errors import UserError, require
 
 KeepPrompt = Literal["auto", "start", "end"]
 
@@ -50,6 +50,9 @@ class PromptEncoder:
         self.other_columns: dict[str, str] = {}
         """The spelling first seen of each other column, by its plain name."""
 
+    def wraps(self, prompt: str, notes: set[str]) -> bool:
+        return self._renderer.wraps(prompt, notes, self._chat)
+
     def encode(self, examples: list[Example], shape: Shape, counts: Counts) -> list[Row]:
         opens = shape.opens_text or feeds_encoder(self._tokenizer)
         keep_start = opens if self._keep == "auto" else self._keep == "start"
@@ -72,12 +75,11 @@ class PromptEncoder:
         return rows
 
     def _checked_text(self, example: Example, source: PromptSource, counts: Counts) -> str:
+        if source.content is None:
+            return str(example.prompt)
         notes: set[str] = set()
-        text = self._renderer.prompt(
-            example.where, source.content or example.prompt, False, source.template_options, notes
-        )
+        text = self._renderer.prompt(example.where, source.content, False, source.template_options, notes)
         counts.add_notes(notes)
-        counts.has_conversations |= source.content is not None
         return text
 
     def _shortened(self, where: str, source: PromptSource, length: int) -> tuple[PromptSource, list[int]]:
@@ -99,7 +101,9 @@ class PromptEncoder:
                 '--tools, or pass --tools-column "" to describe only the run\'s own.'
             )
         if isinstance(prompt, str):
-            return PromptSource([{"role": "user", "content": prompt}] if self._chat else None, options)
+            remedy = "Give it as messages, or as the bare question in a prompt column."
+            require("tools" not in options, f"{example.where}: tools cannot be added to this prompt's text. {remedy}")
+            return PromptSource(None, options)
         return PromptSource([{k: v for k, v in message.items() if k != UNTRAINED} for message in prompt], options)
 
     def sources(self, packed: list[bytes]) -> list[PromptSource]:

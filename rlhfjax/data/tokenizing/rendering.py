@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from rlhfjax.data.reading.cells import Content
-from rlhfjax.data.reading.columns import DataOptions
+from rlhfjax.data.reading.columns import ChatOptions
 from rlhfjax.data.reading.messages import UNTRAINED, Messages
 from rlhfjax.data.reading.shapes import AFTER_LAST_REPLY
 from rlhfjax.data.tokenizing.conversations import Rendered, in_one_text, render_replies
 from rlhfjax.data.tokenizing.omissions import omissions, unused_options
 from rlhfjax.data.tokenizing.replies import prefilled_prompt
 from rlhfjax.data.tokenizing.templates import Options, Template, Templates
+from rlhfjax.data.tokenizing.tokens import unknown_token
 from rlhfjax.errors import UserError, first_line
 
 ROLE_TAG = r"<\|\w+\|>"  # which is no token if --chat-template comes from another model
@@ -24,7 +25,10 @@ class Renderer:
     Given a set of `notes`, a method checks its text against the row, and adds a note for each thing that differs.
     """
 
-    def __init__(self, tokenizer: Any, template_file: str | None = None, options: Options | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, template_file: str | None = None, options: Options | None = None, chat: bool = False
+    ) -> None:
+        self.chat = chat
         self._tokenizer, self._options, self._templates = tokenizer, options or {}, Templates(tokenizer)
         if template_file is not None:
             try:
@@ -33,8 +37,31 @@ class Renderer:
                 raise UserError(f"Cannot read --chat-template {template_file}: {first_line(error)}") from error
 
     @classmethod
-    def for_data(cls, tokenizer: Any, options: DataOptions) -> "Renderer":
-        return cls(tokenizer, options.chat_template, options.template_options())
+    def for_data(cls, tokenizer: Any, options: ChatOptions) -> "Renderer":
+        return cls(tokenizer, options.chat_template, options.template_options(), bool(options.chat))
+
+    @property
+    def end_of_turn(self) -> int | None:
+        """The added token with which the template closes a reply, if the tokenizer has a template and it does."""
+        if not self._tokenizer.chat_template:
+            return None
+        try:
+            closing = self._template("The model", None, None).dialect.ending.turn
+        except UserError:
+            return None
+        added = {number for text, number in self._tokenizer.get_added_vocab().items() if text.strip()}
+        added.discard(unknown_token(self._tokenizer))
+        # Command R closes the response, and then the turn.
+        return next((t for t in self._tokenizer.encode(closing, add_special_tokens=False)[::-1] if t in added), None)
+
+    def wraps(self, prompt: str, notes: set[str], chat: bool = False) -> bool:
+        """Whether a plain prompt becomes a user's message: with `chat` or the renderer's own, and only once."""
+        if not (chat or self.chat):
+            return False
+        is_written = self._template("The prompt", {"tools": None}, None).dialect.has_written(prompt)
+        if is_written:
+            notes.add("with the template's markers already, and so left as they are")
+        return not is_written
 
     def prompt(
         self,
@@ -44,9 +71,9 @@ class Renderer:
         options: Options | None = None,
         notes: set[str] | None = None,
     ) -> str:
-        """The text that sampling sees. With `chat`, plain text is a user's message. A prefilled reply is left open."""
+        """The text that sampling sees. Plain text may become a user's message. A prefilled reply is left open."""
         if isinstance(prompt, str):
-            if not chat:
+            if not self.wraps(prompt, set(), chat):
                 return prompt
             prompt = [{"role": "user", "content": prompt}]
         template = self._template(where, options, notes)

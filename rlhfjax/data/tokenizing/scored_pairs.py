@@ -6,6 +6,7 @@ from typing import Any
 from rlhfjax.data.reading.shapes import Example, Need, Shape
 from rlhfjax.data.tokenizing.completions import SCHEMA, Cutter, Sequence, show_row, table_row
 from rlhfjax.data.tokenizing.counts import Counts
+from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.reward_text import REWARD_TEXT_KEY, RewardFormat, RewardText
 from rlhfjax.data.tokenizing.table import Row
 from rlhfjax.data.tokenizing.tokens import special_counts
@@ -20,9 +21,14 @@ class ScoredPairEncoder:
 
     def __init__(self, tokenizer: Any, max_length: int, form: RewardText | None = None) -> None:
         self._tokenizer, self._form = tokenizer, form
+        self.renderer = Renderer(tokenizer)
+        """Decides whether plain rows become chats."""
         lead, self._closing = special_counts(tokenizer)
         require(max_length > lead + self._closing + 1, f"--max-length {max_length} leaves no room for text.")
         self.cutter = Cutter(max_length, lead)
+
+    def wraps(self, prompt: str, notes: set[str]) -> bool:
+        return self._form != "joined" and self.renderer.wraps(prompt, notes)
 
     def encode(self, examples: list[Example], shape: Shape, counts: Counts) -> list[Row]:
         if self._form is None:

@@ -30,6 +30,9 @@ class Encoder(Protocol):
     need: Need
     schema: pa.Schema
 
+    def wraps(self, prompt: str, notes: set[str]) -> bool:
+        """Whether this plain prompt is to become a user's message."""
+
     def encode(self, examples: list[Example], shape: Shape, counts: Counts) -> list[Row]:
         """Notes in `counts` what it cuts or drops."""
 
@@ -68,7 +71,7 @@ def prepare(source: Source, encoder: Encoder, options: DataOptions, splits: tupl
     first = next(stream, None)
     if first is None:
         raise UserError(f"{name} has no rows.")
-    shape = Shape.of(first, encoder.need, options)
+    shape = Shape.of(first, encoder.need, options, encoder.wraps)
     counts = Counts()
     digest, read, written = hashlib.sha256(), 0, 0
 
