@@ -1,10 +1,12 @@
+import gc
 import os
-from functools import cache
+from functools import cache, partial
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from rlhfjax.cli import allocator
 from rlhfjax.cli.threads import add_threads_for_cpu_devices
 
 jax.config.update("jax_platforms", "cpu")
@@ -18,6 +20,34 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+gc.set_threshold(200_000, 50, 1000)  # tracing makes many objects and few cycles
+# A run compiles once and then returns that memory. Here the next test would fault it all in again.
+allocator.tune_allocator()
+jax.monitoring.unregister_event_duration_listener(allocator._release_after_compiling)
+
+
+def with_room_for_frames(function):
+    """CPython maps and unmaps a 16 kB chunk of its stack each time a call crosses into one, as tracing often does.
+
+    A frame this large gets a chunk of its own, whose other half then holds all the frames above it.
+    """
+    return function()
+
+
+with_room_for_frames.__code__ = with_room_for_frames.__code__.replace(co_stacksize=2**16)
+
+
+def pytest_itemcollected(item):
+    item.setup, item.runtest = partial(with_room_for_frames, item.setup), partial(with_room_for_frames, item.runtest)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collect_garbage_once():
+    """What outlives a file is in JAX's caches, which no later collection needs to walk again."""
+    gc.freeze()
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -25,7 +55,7 @@ def private_compilation_cache(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     shared_by_workers = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     jax.config.update("jax_compilation_cache_dir", str(shared_by_workers / "xla"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(scope="session")
