@@ -133,3 +133,4 @@ class Classifier:
     hidden: HiddenFunction | None = None
     """A decoder's, as in `Policy`. With it and `hidden_size`, the classifier can be PPO's critic."""
     hidden_size: int | None = None
+    vocab_size: int | None = None

@@ -100,6 +100,7 @@ class Epochs:
         return state, {
             **{name: values.sum() / done for name, values in history.items() if name not in ("ratio", "ratio_error")},
             "start_ratio_error": history["ratio_error"][0],
+            "start_approx_kl": history["approx_kl"][0],
             "updates": state.updates - before,
             "skipped": len(minibatches) - (state.updates - before),
         }

@@ -69,6 +69,7 @@ def make_grpo(
     axis_name: str | None = None,
     *,
     reference: Policy | None = None,
+    skip_equal_groups: bool = False,
 ) -> OnlineAlgorithm:
     """Group relative policy optimisation (Shao et al. 2024), and its kin RLOO, Dr. GRPO, DAPO, GSPO and CISPO.
 
@@ -80,6 +81,7 @@ def make_grpo(
         config: a `GRPOConfig`. Its `loss` and `advantages` may be functions of your own.
         axis_name: a mapped axis. The functions then take one device's rows: see `parallel.pmap_algorithm`.
         reference: another network with the policy's vocabulary, whose weights go to `init(reference=...)`.
+        skip_equal_groups: a group whose scores are all equal gets no advantage from its lengths or its KL either.
 
     Returns:
         The jitted functions `init`, `rollout` and `train_step`; and for episodes, `extend` and `score`.
@@ -92,19 +94,24 @@ def make_grpo(
         state, metrics = grpo.train_step(state, frozen, rollout, scores)
     """
     config = section(config, GRPOConfig)
-    advantages = partial(_compare_within_groups, config)
+    advantages = partial(_compare_within_groups, config, skip_equal_groups)
     return make_online(policy, optimizer, config, axis_name, advantages=advantages, reference=reference)
 
 
-def _compare_within_groups(config: GRPOConfig, batch: ScoredBatch) -> Advantages:
+def _compare_within_groups(config: GRPOConfig, skip_equal_groups: bool, batch: ScoredBatch) -> Advantages:
     # A group may lie on several devices.
-    rows = all_gather_rows((batch.scores.sum(-1), batch.kl.sum(-1), batch.mask.any(-1)), batch.axis_name)
-    scores, kl, real = (x.reshape(-1, config.group_size) for x in rows)
+    own = batch.rewards, batch.length_penalties, batch.kl.sum(-1), batch.has_response, batch.mask.any(-1)
+    rewards, penalties, kl, real, trained = (
+        x.reshape(-1, config.group_size) for x in all_gather_rows(own, batch.axis_name)
+    )
+    scores = rewards + penalties
     advantages = apply_group_advantages(config.advantages, scores, real)
     # Never normalised: where scores are equal, that would blow the KL up to full size whatever its coefficient.
     advantages -= batch.kl_coef * apply_group_advantages(
-        "rloo" if config.advantages == "rloo" else "unscaled", kl, real
+        "rloo" if config.advantages == "rloo" else "unscaled", kl, trained
     )
+    if skip_equal_groups:
+        advantages *= core.group_advantages(rewards, mask=real, normalize=False).any(-1, keepdims=True)
     within_groups = jnp.sqrt(variance(core.group_advantages(scores, mask=real, normalize=False), real, None))
     per_token = own_part(advantages.ravel(), batch.axis_name)[:, None].repeat(batch.mask.shape[1], 1)
     return Advantages(per_token, metrics={"group_reward_std": within_groups})

@@ -45,6 +45,12 @@ class ScoredBatch(NamedTuple):
     """The running `mean` and `std` of all responses' scores, this batch's included; None unless they are kept."""
     axis_name: str | None
     """Pass it to the functions of `rlhfjax`, so that their statistics are those of the global batch."""
+    rewards: jax.Array
+    """`[B]`, each response's score before any length penalty, even if all of its tokens are masked."""
+    length_penalties: jax.Array
+    """`[B]`, 0 or below."""
+    has_response: jax.Array
+    """`[B]`, false at a row that was dropped."""
 
 
 class Advantages(NamedTuple):
@@ -114,7 +120,7 @@ def make_online(
     Example, REINFORCE with the batch's mean as its baseline::
 
         def centred(batch):
-            scores, real = batch.scores.sum(-1), batch.mask.any(-1)
+            scores, real = batch.rewards, batch.has_response
             return (scores - rlhfjax.masked_mean(scores, real, axis_name=batch.axis_name))[:, None] * batch.mask
 
         reinforce = make_online(policy, optax.adam(1e-5), OnlineConfig(no_reference=True), advantages=centred)
@@ -182,8 +188,8 @@ class _Steps:
     ) -> tuple[OnlineState, Metrics]:
         c, axis_name = self.passes.config, self.passes.axis_name
         self._check(state, frozen, rollout, scores)
-        mask = rollout.mask.astype(bool) & (jnp.arange(rollout.mask.shape[1]) < rollout.lengths[:, None])
-        rollout, metrics, importance_weights = rollout.replace(mask=mask), {}, None
+        rollout = self.passes.completed(rollout)
+        mask, metrics, importance_weights = rollout.mask, {}, None
 
         measured = self.measure(state, frozen, rollout) if measured is None else measured
         measured = {name: jnp.where(mask, x, 0) for name, x in measured.items()}
@@ -201,9 +207,10 @@ class _Steps:
             if c.token_kl:
                 metrics["token_kl"] = all_gather_rows(measured["kl"], axis_name)
 
-        scores = rollout.on_tokens(scores)
-        metrics |= rollout_metrics(rollout, scores, measured, axis_name) | {"kl_coef": state.kl_coef}
-        state, estimate = self._estimate(state, rollout, scores + self._length_penalties(rollout), measured)
+        on_tokens = rollout.on_tokens(scores)
+        rewards = jnp.where(rollout.lengths > 0, scores, 0) if scores.ndim == 1 else on_tokens.sum(-1)
+        metrics |= rollout_metrics(rollout, rewards, measured, axis_name) | {"kl_coef": state.kl_coef}
+        state, estimate = self._estimate(state, rollout, on_tokens, rewards, measured)
         trained = rollout.replace(mask=mask & rollout.ended[:, None]) if c.mask_truncated else rollout
         experience = Experience(
             trained, estimate.advantages, estimate.returns, measured.get("ref_logprob"), importance_weights
@@ -249,18 +256,22 @@ class _Steps:
         if c.overlong_share:
             limits = c.max_new_tokens if own_limits is None else jnp.clip(own_limits, 1, c.max_new_tokens)
             penalties += core.soft_length_penalty(rollout.lengths, max_length=limits, buffer=c.overlong_share * limits)
-        return rollout.on_tokens(penalties)
+        return jnp.where(rollout.lengths > 0, penalties, 0)
 
     def _estimate(
-        self, state: OnlineState, rollout: Rollout, scores: jax.Array, measured: PerToken
+        self, state: OnlineState, rollout: Rollout, scores: jax.Array, rewards: jax.Array, measured: PerToken
     ) -> tuple[OnlineState, Advantages]:
-        p, mask = self.passes, rollout.mask
+        p, mask, has_response = self.passes, rollout.mask, rollout.lengths > 0
+        penalties = self._length_penalties(rollout)
+        scores += rollout.on_tokens(penalties)
         if state.score_moments is not None:
-            moments = state.score_moments.including(scores.sum(-1), mask.any(-1), p.axis_name)
+            moments = state.score_moments.including(rewards + penalties, has_response, p.axis_name)
             state = state.replace(score_moments=moments)
         kl = jnp.zeros_like(scores) if p.config.no_reference or p.config.kl_in_loss else measured["kl"]
         values = jnp.where(mask, rollout.values, 0) if p.values else None
-        found = self.advantages(ScoredBatch(scores, kl, state.kl_coef, values, mask, state.score_moments, p.axis_name))
+        per_row = rewards, penalties, has_response
+        batch = ScoredBatch(scores, kl, state.kl_coef, values, mask, state.score_moments, p.axis_name, *per_row)
+        found = self.advantages(batch)
         estimate = Advantages(*found) if isinstance(found, tuple) else Advantages(found)
         chex.assert_shape(estimate.advantages, mask.shape, custom_message="advantages")
         require(not p.values or estimate.returns is not None, "A value function needs returns beside the advantages.")

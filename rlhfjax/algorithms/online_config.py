@@ -1,4 +1,4 @@
-"""The settings that PPO and GRPO share. Defaults are those of TRL 0.11.4."""
+"""The settings that PPO and GRPO share. Defaults are those of TRL 0.11.4, but for the length."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -69,11 +69,6 @@ class OnlineConfig(Sampling, UpdateConfig):
     @property
     def responses_per_prompt(self) -> int:
         return 1
-
-    @property
-    def responses_a_prompt(self) -> int:
-        """The released name of `responses_per_prompt`."""
-        return self.responses_per_prompt
 
     @property
     def kl_in_loss(self) -> bool:

@@ -14,7 +14,7 @@ from rlhfjax.algorithms.rollouts import PerToken, Rollout
 from rlhfjax.algorithms.state import Frozen
 from rlhfjax.algorithms.update import own_microbatch
 from rlhfjax.algorithms.values import ValueFunction, head_values
-from rlhfjax.generation.sampling import allowed_at
+from rlhfjax.generation.sampling import allowed_at, is_stop
 from rlhfjax.models.experts.router import RouterUsage
 from rlhfjax.models.lora import overlay
 from rlhfjax.models.scoring import map_chunks
@@ -35,6 +35,13 @@ class Passes:
     @property
     def critic(self) -> Any:
         return self.values.critic if self.values else None
+
+    def completed(self, rollout: Rollout) -> Rollout:
+        """With its mask within its lengths, and with `ended` where the caller left that open."""
+        within = jnp.arange(rollout.tokens.shape[1]) < rollout.lengths[:, None]
+        last = jnp.take_along_axis(rollout.tokens, jnp.maximum(rollout.lengths - 1, 0)[:, None], 1)[:, 0]
+        ended = is_stop(self.policy, self.config, last) if rollout.ended is None else rollout.ended
+        return rollout.replace(mask=rollout.mask.astype(bool) & within, ended=ended)
 
     def least_packed(self, width: int) -> Any:
         """The network that packs and a mesh must suit."""

@@ -49,6 +49,7 @@ class Rollouts:
             rollout.tokens.shape[1] == c.max_new_tokens,
             f"To be extended, a rollout must be max_new_tokens = {c.max_new_tokens} wide.",
         )
+        rollout = self.passes.completed(rollout)
         recorded = {x.name: getattr(rollout, x.name) for x in dataclasses.fields(Responses)}
         recorded = {name: x for name, x in recorded.items() if x is not None}
 
@@ -69,8 +70,7 @@ class Rollouts:
         return longer.replace(values=self.values(state, frozen, longer))
 
     def score(self, state: OnlineState, frozen: Frozen, rollout: Rollout) -> Rollout:
-        within = jnp.arange(rollout.tokens.shape[1]) < rollout.lengths[:, None]
-        rollout = rollout.replace(mask=rollout.mask.astype(bool) & within, hidden=None)
+        rollout = self.passes.completed(rollout).replace(hidden=None)
         return rollout.replace(**self.passes.score(state.params, frozen, rollout))
 
     def refill(self, state: OnlineState, frozen: Frozen, rows: Rows, others: Rows, sources: jax.Array) -> Rows:

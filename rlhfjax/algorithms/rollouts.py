@@ -17,7 +17,7 @@ PerToken = dict[str, jax.Array]
 
 
 class Rollout(Responses):
-    """To leave tokens or whole rows out of training, pass on `rollout.replace(mask=...)`.
+    """To leave tokens out of training, pass on `rollout.replace(mask=...)`. To drop responses, use `without_rows`.
 
     To add a tool's answer and sample on, use the algorithm's `extend`. A rollout whose tokens or prompts you replace is
     scored afresh before it is trained on, unless you give its `logprobs` too.
@@ -31,7 +31,7 @@ class Rollout(Responses):
     """Whether `logprobs` and `values` are not those of its tokens."""
 
     @classmethod
-    def of(cls, prompts: Prompts, tokens: Any, lengths: Any, mask: Any = None) -> Self:
+    def of(cls, prompts: Prompts, tokens: Any, lengths: Any, mask: Any = None, ended: Any = None) -> Self:
         """Responses from elsewhere, for an algorithm's `score` or `train_step`.
 
         Args:
@@ -39,12 +39,21 @@ class Rollout(Responses):
             tokens: `[B, T]`, padded on the right.
             lengths: `[B]`.
             mask: `[B, T]`, the tokens to score and train on; by default all.
+            ended: `[B]`, false where a response was cut off; by default, where its last token is no stop token.
         """
         tokens, lengths = jnp.asarray(tokens), jnp.asarray(lengths)
         real = jnp.arange(tokens.shape[1]) < lengths[:, None]
         mask = real if mask is None else real & jnp.asarray(mask, bool)
         unknown: Any = jnp.zeros(tokens.shape), None, None, None
-        return cls(prompts.left_padded(), tokens, lengths, lengths > 0, mask, *unknown, is_edited=True)
+        ended = None if ended is None else jnp.asarray(ended, bool)
+        return cls(prompts.left_padded(), tokens, lengths, ended, mask, *unknown, is_edited=True)
+
+    def without_rows(self, dropped: Any) -> Self:
+        """The rows where `dropped` `[B]` is true have no response. They leave their groups and every mean.
+
+        A row whose tokens are only masked is not trained either, but its score still counts.
+        """
+        return self.replace(lengths=self.lengths * ~dropped, mask=self.mask * ~dropped[:, None])
 
     def on_tokens(self, scores: jax.Array) -> jax.Array:
         """`[B, T]`. A row's score goes on its last trained token."""
@@ -71,9 +80,9 @@ def variance(x: jax.Array, mask: jax.Array, axis_name: str | None) -> jax.Array:
     return mean((x - mean(x)) ** 2)
 
 
-def rollout_metrics(rollout: Rollout, scores: jax.Array, measured: PerToken, axis_name: str | None) -> Metrics:
-    """Over the rows that have a token to train on."""
-    real_rows, rewards = rollout.mask.any(-1), scores.sum(-1)
+def rollout_metrics(rollout: Rollout, rewards: jax.Array, measured: PerToken, axis_name: str | None) -> Metrics:
+    """Over the rows that have a response; for the KL, over those that have a token to train on."""
+    real_rows, trained_rows = rollout.lengths > 0, rollout.mask.any(-1)
     row_mean = partial(core.masked_mean, mask=real_rows, axis_name=axis_name)
     token_mean = partial(core.masked_mean, mask=rollout.mask, axis_name=axis_name)
     metrics = {
@@ -89,10 +98,11 @@ def rollout_metrics(rollout: Rollout, scores: jax.Array, measured: PerToken, axi
         metrics["entropy"] = row_mean(rollout.entropy) / jnp.maximum(metrics["response_length"], 1)
     if "kl" not in measured:
         return metrics
-    kl, degrees = measured["kl"].sum(-1), jnp.maximum(global_sum(real_rows, axis_name) - 1, 1)
+    kl, degrees = measured["kl"].sum(-1), jnp.maximum(global_sum(trained_rows, axis_name) - 1, 1)
+    row_mean = partial(row_mean, mask=trained_rows)
     return metrics | {
         "kl": row_mean(kl),
-        "kl_stderr": jnp.sqrt(variance(kl, real_rows, axis_name) / degrees),
+        "kl_stderr": jnp.sqrt(variance(kl, trained_rows, axis_name) / degrees),
         "kl_exact": row_mean(measured["kl_exact"].sum(-1)),
         "ref_logprob": token_mean(measured["ref_logprob"]),
     }

@@ -20,7 +20,7 @@ State = TypeVar("State", bound=TrainState)
 @dataclass(frozen=True, kw_only=True)
 class UpdateConfig:
     microbatch_size: int | None = None
-    """Rows in memory at once, over all devices; none takes a whole update. It does not change the result."""
+    """Rows in memory at once, over all devices. It does not change the result."""
     max_grad_norm: float | None = None
     """Clip the gradient to this global norm; none does not clip."""
     router_aux_coef: float = 0.0

@@ -1,6 +1,7 @@
 """`rlhfjax grpo`."""
 
 import inspect
+import sys
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -12,11 +13,23 @@ from rlhfjax.recipes.online import OnlineRecipe, OnlineSettings
 from rlhfjax.recipes.presets import Preset, preset_settings
 
 
+class _Applied(str):
+    """The name of a preset whose settings are in place."""
+
+
 class _AppliesPreset(type):
     """Only the call can tell a setting that was given from one that stands at its default."""
 
     def __call__(cls: Any, **given: Any) -> Any:
-        return type.__call__(cls, **cls.defaults_given(given) | given)
+        preset = given.get("preset")
+        is_copy = sys._getframe(1).f_globals.get("__name__") == "dataclasses"
+        require(
+            not (is_copy and preset) or isinstance(preset, _Applied),
+            f"dataclasses.replace gives every setting, so the preset {preset!r} would change nothing. "
+            f"Make new settings with GRPOSettings(preset={preset!r}, ...).",
+        )
+        label = {"preset": _Applied(preset)} if preset else {}
+        return type.__call__(cls, **cls.defaults_given(given) | given | label)
 
     @property
     def __signature__(cls: Any) -> inspect.Signature:
@@ -36,6 +49,8 @@ class GRPOSettings(GRPOConfig, OnlineSettings, metaclass=_AppliesPreset):
     """As in DAPO, replace the groups whose scores are all equal with groups of further prompts."""
     max_sampling_rounds: int = 4
     """With --dynamic-sampling, the most batches that one step samples."""
+    max_new_tokens: int | None = None  # type: ignore[assignment]
+    """The most tokens in a response, or in a whole episode."""
     token_kl: bool = True
     """Log the KL of each token of the samples."""
 
@@ -56,6 +71,11 @@ class GRPOSettings(GRPOConfig, OnlineSettings, metaclass=_AppliesPreset):
 RECIPE = OnlineRecipe(
     settings=GRPOSettings,
     algorithm=lambda s, models, optimizer, axis_name: make_grpo(
-        network_of(models, "model"), optimizer, s, axis_name, reference=network_of(models, "reference")
+        network_of(models, "model"),
+        optimizer,
+        s,
+        axis_name,
+        reference=network_of(models, "reference"),
+        skip_equal_groups=s.dynamic_sampling,
     ),
 )

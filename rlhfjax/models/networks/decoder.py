@@ -185,4 +185,5 @@ def decoder_classifier(network: Any, labels: tuple[str, ...]) -> Classifier:
         max_positions=network.config.max_positions,
         hidden=_hidden_function(network),
         hidden_size=network.config.hidden_size,
+        vocab_size=network.config.vocab_size,
     )
