@@ -2,13 +2,18 @@
 
 import inspect
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from rlhfjax.errors import UserError, require, require_not_negative
+from rlhfjax.protocols import Params
+
+UNDECAYED = ("bias", "scale", "_distances.embedding")
+"""By name, since a stack of layers gives a norm two axes. T5's table of distances is a bias."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +23,11 @@ class OptimizerOptions:
     optimizer: str = "adam"
     """An optax optimiser, such as adam, adamw, adafactor, lion or sgd."""
     weight_decay: float = 0.0
-    """For optimisers that have it."""
+    """For optimisers that have it. As in transformers, it spares biases and norms."""
+    decay_all_weights: bool | None = None
+    """Let --weight-decay shrink biases and norms too."""
+    scale_by_weights: bool | None = None
+    """With adafactor: scale each step by the size of its weights, as optax does and transformers' Trainer does not."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate decays to 0 over the run."""
     warmup_steps: int = 0
@@ -44,15 +53,44 @@ def make_schedule(settings: OptimizerOptions, steps: int, updates_per_step: int)
 
 
 def make_optimizer(settings: OptimizerOptions, schedule: optax.Schedule) -> optax.GradientTransformation:
-    name = settings.optimizer
+    name, options = settings.optimizer, dict[str, Any]()
     try:
-        factory = getattr(optax, name)
-        decays = "weight_decay" in inspect.signature(factory).parameters
-        optimizer = factory(learning_rate=schedule, **({"weight_decay": settings.weight_decay} if decays else {}))
-        jax.eval_shape(lambda x: optimizer.update(x, optimizer.init(x), x), jnp.zeros((2, 2)))
+        factory = _adafactor if name == "adafactor" and not settings.scale_by_weights else getattr(optax, name)
+        parameters = inspect.signature(factory).parameters
+        if "weight_decay" in parameters:
+            options["weight_decay"] = settings.weight_decay
+        optimizer = factory(learning_rate=schedule, **options)
+        jax.eval_shape(lambda x: optimizer.update(x, optimizer.init(x), x), {"kernel": jnp.zeros((2, 2))})
     except (AttributeError, TypeError, ValueError):
         raise UserError(
             f"--optimizer {name!r} is not an optax optimiser that needs only a learning rate. Try adam or adamw."
         ) from None
-    require(decays or not settings.weight_decay, f"--optimizer {name} has no --weight-decay. Use adamw.")
-    return optimizer
+    require(options or not settings.weight_decay, f"--optimizer {name} has no --weight-decay. Use adamw.")
+    if not settings.weight_decay or settings.decay_all_weights:
+        return optimizer
+    mask = next((x for x in ("weight_decay_mask", "mask") if x in parameters), None)
+    require(mask, f"--optimizer {name} cannot spare biases and norms. Use adamw, or give --decay-all-weights.")
+    return factory(learning_rate=schedule, **options, **{str(mask): _are_matrices})
+
+
+def _are_matrices(params: Params) -> Params:
+    def is_matrix(path: Any, _: jax.Array) -> bool:
+        return not jax.tree_util.keystr(path, simple=True, separator=".").endswith(UNDECAYED)
+
+    return jax.tree.map_with_path(is_matrix, params)
+
+
+def _adafactor(learning_rate: optax.Schedule) -> optax.GradientTransformation:
+    """As in transformers' Trainer, which factors every matrix, and sees each layer of a stack as a tensor apart."""
+    of_tensor = optax.chain(optax.scale_by_factored_rms(min_dim_size_to_factor=2), optax.clip_by_block_rms(1.0))
+
+    def by_layer(function: Any, path: Any, *arrays: Any) -> Any:
+        is_stacked = "blocks" in jax.tree_util.keystr(path)
+        return (jax.vmap(function) if is_stacked else function)(*arrays)
+
+    def update(grads: Params, state: optax.OptState, params: Params = None) -> tuple[Params, optax.OptState]:
+        both = jax.tree.map_with_path(partial(by_layer, of_tensor.update), grads, state, params)
+        return jax.tree.map(lambda _, x: x[0], grads, both), jax.tree.map(lambda _, x: x[1], grads, both)
+
+    scaling = optax.GradientTransformation(partial(jax.tree.map_with_path, partial(by_layer, of_tensor.init)), update)
+    return optax.chain(scaling, optax.scale_by_learning_rate(learning_rate))
