@@ -32,6 +32,11 @@ def locate(name: str | Location) -> Location:
     return location
 
 
+def is_same_place(one: str | None, other: str | None) -> bool:
+    """Whether two names differ at most as run, run/ and ./run do."""
+    return one == other or (one is not None and other is not None and Path(one).absolute() == Path(other).absolute())
+
+
 @contextmanager
 def as_os_error() -> Iterator[None]:
     """gcsfs raises plain exceptions for refused credentials and outages."""
@@ -61,6 +66,15 @@ def write_file(file: Location, content: bytes) -> None:
         file.write_bytes(content)
     else:  # a bucket has no folders, and making one would need permissions on the bucket itself
         file.fs.pipe_file(file.path, content)
+
+
+@as_os_error()
+def check_replaceable(file: Location, mark: bytes, what: str) -> None:
+    """Refuses a file that holds anything, unless `mark` near its start shows that it is `what` we write."""
+    if file.is_file():
+        with file.open("rb") as opened:
+            start = opened.read(1024)
+        require(not start or mark in start, f"{file} exists, and is not {what}. Remove it, or choose another name.")
 
 
 @cache

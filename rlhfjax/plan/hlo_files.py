@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rlhfjax.errors import UserError, first_line
+from rlhfjax.locations import check_replaceable
 
 
 def hlo_path(prefix: str | Path, phase: str) -> Path:
@@ -16,7 +17,7 @@ def check_writable(prefix: str | Path, phases: Iterable[str]) -> None:
     """Changes no file. Compiling can take many minutes, so this comes first."""
     for path in (hlo_path(prefix, phase) for phase in phases):
         with _writing(path), path.open("a") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
-            pass
+            check_replaceable(path, b"HloModule", "a program's HLO")
 
 
 def write_hlo(prefix: str | Path, phase: str, text: str | None) -> None:

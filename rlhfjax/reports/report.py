@@ -11,13 +11,16 @@ from typing import Any
 import jinja2
 
 from rlhfjax.errors import UserError, first_line, reading, require
-from rlhfjax.locations import Location, locate, names_in, write_file
+from rlhfjax.locations import Location, check_replaceable, locate, names_in, write_file
 from rlhfjax.reports import charts
 from rlhfjax.reports.console import printable
 from rlhfjax.reports.diagnoses import diagnose
 from rlhfjax.reports.held_out import before_and_after, from_baseline
 from rlhfjax.reports.logs import METRICS, SAMPLES, Line, Lines, each_line, lines_from_end, read_config, read_log
 from rlhfjax.reports.noise import remove_noise, rounding_noise
+
+MARK = b"""content="default-src 'none'; style-src 'unsafe-inline'">\n<title>"""
+"""What every report starts with."""
 
 
 def _read_run(run: str | Path) -> dict[str, Any]:
@@ -90,6 +93,7 @@ def write_report(*runs: str | Path, out: str | Path | None = None) -> Location:
     )
     path = locate(out) if out else locate(runs[0] if len(runs) == 1 else "") / "report.html"
     try:
+        check_replaceable(path, MARK, "a report of rlhfjax")
         write_file(path, page.encode(errors="replace"))
     except OSError as error:
         raise UserError(f"Cannot write the report to {path}: {first_line(error)}") from error
