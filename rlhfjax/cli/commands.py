@@ -14,16 +14,16 @@ from rlhfjax import training
 from rlhfjax.cli.demo import DemoSettings, run_demo
 from rlhfjax.cli.flags import parse
 from rlhfjax.cli.plan import run_plan
-from rlhfjax.data.reading.columns import DataOptions
+from rlhfjax.data.reading.columns import ChatOptions, DataOptions
 from rlhfjax.errors import flag, require
 from rlhfjax.recipes import RECIPES
 from rlhfjax.reports.comparison import comparison_table
 from rlhfjax.reports.console import printable
 from rlhfjax.runs.export import ExportOptions, export
+from rlhfjax.runs.generate import Generator
 from rlhfjax.runs.generate_file import GenerateFileSettings, generate_file
 from rlhfjax.runs.loop import run
 from rlhfjax.runs.machine import explaining_out_of_memory
-from rlhfjax.runs.saved_models import SavedModel
 from rlhfjax.sections import section
 
 
@@ -66,12 +66,12 @@ def _generate(flags: GenerateFlags) -> None:
     if flags.data:
         generate_file(flags)
         return
-    for name, value in vars(section(flags, DataOptions)).items():
-        require(value is None, f"{flag(name)} needs --data.")
+    for name in sorted(vars(section(flags, DataOptions)).keys() - vars(ChatOptions()).keys()):
+        require(getattr(flags, name) is None, f"{flag(name)} needs --data.")
     prompts = [prompt for prompt in flags.prompt for _ in range(flags.samples)]
-    pairs = zip(prompts, training.generate_text(flags, prompts), strict=True)
-    answers = flags.chat or SavedModel(flags.model).source.config.is_encoder_decoder
-    print(printable("\n\n".join(response.strip() if answers else prompt + response for prompt, response in pairs)))
+    generator = Generator(flags)
+    pairs = zip(prompts, generator.texts(prompts), strict=True)
+    print(printable("\n\n".join(text.strip() if generator.answers else prompt + text for prompt, text in pairs)))
 
 
 def _evaluate(flags: EvalFlags) -> None:

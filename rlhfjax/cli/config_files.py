@@ -11,12 +11,12 @@ import yaml
 
 from rlhfjax.cli.trl_options import translate
 from rlhfjax.errors import UserError, flag, require
-from rlhfjax.locations import Location, locate
+from rlhfjax.locations import Location, is_same_place, locate
 from rlhfjax.parallel.hosts import HostOptions
 from rlhfjax.recipes.presets import PRESET_SETTINGS
-from rlhfjax.reports.logs import CONFIG, read_config
+from rlhfjax.reports.logs import CONFIG
 from rlhfjax.runs.branches import check_command, parent_folder
-from rlhfjax.runs.identity import is_same_parent, with_added_settings
+from rlhfjax.runs.migration import open_run
 
 
 def _read(path: Location, overridden: set[str]) -> dict[str, Any]:
@@ -28,7 +28,8 @@ def _read(path: Location, overridden: set[str]) -> dict[str, Any]:
     require(isinstance(values, dict), f"--config {path} must hold the names of settings, each with its value.")
     if "rlhfjax_format" in values:
         require("preset" not in overridden, f"--config {path} gives every setting, so --preset would change nothing.")
-        values = values["settings"]
+        chosen = values.get("chosen_for_memory", ())
+        values = {name: value for name, value in values["settings"].items() if name not in chosen}
     return {str(name).replace("-", "_"): value for name, value in values.items()}
 
 
@@ -41,8 +42,8 @@ def branch_flags(kind: Any, flags: list[str], given: set[str]) -> list[str]:
     if found.branch_from is None:
         return []
     # A branch that has begun has them in its own folder. Its parent may have changed since, or be gone.
-    started = read_config(locate(found.out)) if found.out else None
-    if started and is_same_parent(started["settings"].get("branch_from"), found.branch_from):
+    started = open_run(locate(found.out)) if found.out else None
+    if started and is_same_place(started["settings"].get("branch_from"), found.branch_from):
         folder, config = locate(found.out), started
     else:
         folder, config, _ = parent_folder(found.branch_from)
@@ -50,9 +51,8 @@ def branch_flags(kind: Any, flags: list[str], given: set[str]) -> list[str]:
     own = {"out", "branch_from", "branch_step", *(field.name for field in dataclasses.fields(HostOptions))}
     own |= {"steps"} if "epochs" in given else set()
     same_preset = {"preset"} if "preset" in given and config["settings"].get("preset") in flags else set()
-    inherited = file_flags(folder / CONFIG, kind, (given | own) - same_preset)
-    text = with_added_settings(config, kind)["settings"].get("reward_text")  # release 937239f recorded none
-    return inherited + ([f"--reward-text={text}"] if text and given.isdisjoint(("reward", "reward_text")) else [])
+    own |= {"reward_text"} if "reward" in given else set()
+    return file_flags(folder / CONFIG, kind, (given | own) - same_preset)
 
 
 def file_flags(path: Location, kind: Any, overridden: set[str]) -> list[str]:

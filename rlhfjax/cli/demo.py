@@ -25,7 +25,7 @@ class DemoSettings(PPOSettings):
     batch_size: int = 32
     minibatch_size: int | None = 16
     ppo_epochs: int = 2
-    max_prompt_tokens: int = 8
+    max_prompt_tokens: int | None = 8
     max_new_tokens: int = 16
     min_new_tokens: int = 16
     """Or the policy would learn to stop after one kind word."""

@@ -66,7 +66,7 @@ def parse(kind: type[Settings], command: str, flags: list[str]) -> Settings:
         registry=_registry,
     )
     # Only what was given is passed on, so that a preset can fill in the rest.
-    given = _names(kind, flags) if issubclass(kind, RunSettings) else vars(parsed)
+    given = _names(kind, flags) | (set() if issubclass(kind, RunSettings) else vars(parsed).keys() - _switches(kind))
     values = {name: getattr(parsed, name) for name in given}
     require(
         not (values.get("no_reference") and values.get("kl_coef")),
@@ -82,12 +82,20 @@ def _names(kind: Any, flags: list[str]) -> set[str]:
     return {word if word in fields else word.removeprefix("no_") for word in words} & fields
 
 
+def _switches(kind: Any) -> set[str]:
+    """The settings that --NAME and --no-NAME decide, and that are otherwise left open."""
+    return {name for name, hint in typing.get_type_hints(kind).items() if hint == bool | None}
+
+
 def _for_tyro(kind: Any, preset: str | None) -> Any:
     """Without its checks, whose errors tyro would print inside its usage text; and with its real defaults in --help."""
     hints = kind.automatic_defaults() | kind.defaults_given({"preset": preset}) if issubclass(kind, RunSettings) else {}
-    types = typing.get_type_hints(kind, include_extras=True)
-    annotations = {
+    switches = dict.fromkeys(_switches(kind), bool)
+    hints |= {"chat": "for a chat model, or as its run had it"} if "chat" in switches else {}
+    types = typing.get_type_hints(kind, include_extras=True) | switches
+    annotations = switches | {
         name: Annotated[types[name], tyro.conf.arg(help_behavior_hint=f"(default: {hint})")]
         for name, hint in hints.items()
     }
-    return type(kind.__name__, (kind,), {"__post_init__": lambda _: None, "__annotations__": annotations})
+    members = {"__post_init__": lambda _: None, "__annotations__": annotations} | dict.fromkeys(switches, False)
+    return dataclasses.dataclass(frozen=True, kw_only=True)(type(kind.__name__, (kind,), members))

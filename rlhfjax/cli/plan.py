@@ -1,7 +1,7 @@
 """`rlhfjax plan`: a run's flags, compiled for a pod that is not there."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,13 @@ from rlhfjax.data.reading.sources import Source
 from rlhfjax.errors import UserError, require
 from rlhfjax.parallel import make_mesh
 from rlhfjax.plan.chips import chip_of
-from rlhfjax.plan.lengths import Lengths, read_lengths
+from rlhfjax.plan.lengths import Lengths, read_lengths, with_usual_lengths
 from rlhfjax.plan.measure import Plan, make_plan, with_mean_times
 from rlhfjax.plan.pods import pod
 from rlhfjax.plan.proposals import Proposer, as_flags
 from rlhfjax.recipes import RECIPES
 from rlhfjax.reports.console import complain
-from rlhfjax.runs.saved_models import SavedModel, with_adapter_rank
+from rlhfjax.runs.saved_models import SavedModel, with_adapter_rank, without_checkpoints
 
 USAGE = "usage: rlhfjax plan COMMAND --model MODEL --topology v5e:8x8 [the run's flags] [--propose] [--json]"
 
@@ -46,7 +46,8 @@ def run_plan(flags: list[str]) -> int:
     summary = {"__doc__": "Compile a run for a TPU pod, and show what it needs. The status is 1 if it does not fit."}
     kind: Any = type("Plan", (_PlanFlags, RECIPES[flags[0]].settings), summary)
     kind = dataclass(frozen=True, kw_only=True)(kind)
-    settings: Any = _without_checkpoints(with_adapter_rank(parse(kind, f"plan {flags[0]}", flags[1:])))
+    settings: Any = parse(kind, f"plan {flags[0]}", flags[1:])
+    settings = without_checkpoints(with_adapter_rank(settings, SavedModel(settings.model)))
     plan = _plan(settings)
     print(json.dumps(plan, indent=2) if settings.json else plan_table(plan))
     return 0 if plan["fits"] else 1
@@ -63,7 +64,7 @@ def _plan(s: Any) -> Plan:
     def plan_of(s: Any) -> Plan:
         return make_plan(s, mesh_of(s), capacity, s.save_hlo, lengths)
 
-    s = lengths.at_longest(s) if lengths else s
+    s = with_usual_lengths(lengths.at_longest(s) if lengths else s)
     if s.propose:
         chip = chip_of(devices[0])
         assert chip is not None
@@ -81,11 +82,3 @@ def _lengths(s: Any) -> Lengths | None:
     except UserError as error:
         complain(f"Warning: every row is planned as full, since --data could not be read. {error}")
         return None
-
-
-def _without_checkpoints(s: Any) -> Any:
-    """A checkpoint has the shapes of the model that its run started from."""
-    for role in ("model", "reference", "critic"):
-        while getattr(s, role, None) and (saved := SavedModel(getattr(s, role))).is_checkpoint:
-            s = replace(s, **{role: saved.start().name})
-    return s

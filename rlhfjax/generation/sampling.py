@@ -37,7 +37,7 @@ def refuse_unreplayable(options: Iterable[str]) -> None:
 class Sampling:
     """How responses are drawn."""
 
-    max_new_tokens: int = 32
+    max_new_tokens: int = 512
     """The most tokens in a response."""
     min_new_tokens: int = 0
     """EOS and stop tokens are not allowed until a response has this many tokens."""
@@ -60,7 +60,7 @@ class Sampling:
         require_positive(self, "max_new_tokens", "top_p")
         require_not_negative(self, "temperature", "top_k")
         require_between(self, 0, 1, "top_p")
-        require_between(self, 0, self.max_new_tokens, "min_new_tokens")
+        require_between(self, 0, self.max_new_tokens or float("inf"), "min_new_tokens")
         object.__setattr__(self, "stop_tokens", tuple(self.stop_tokens))  # a list could not be a static argument
 
     @property

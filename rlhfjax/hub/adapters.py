@@ -48,8 +48,9 @@ class Adapter:
         with reading(checkpoint.folder / ADAPTER_CONFIG):
             self.rank = int(options["r"])
             self._scale = options["lora_alpha"] / (self.rank**0.5 if options.get("use_rslora") else self.rank)
-        self.quantize = checkpoint.json(BASE_STORAGE).get("quantize")
-        """How its base was stored in training, if rlhfjax trained it."""
+        trained_on = checkpoint.json(BASE_STORAGE)
+        self.quantize, self.base_fingerprint = trained_on.get("quantize"), trained_on.get("fingerprint")
+        """How its base was stored in training, and what tells that base from others, if rlhfjax trained it."""
         self._parameters = options.get("target_parameters") or ()
         self._base = options.get("base_model_name_or_path")
 
@@ -122,7 +123,9 @@ def _wrapper_name(parameter: str, targets: Collection[str]) -> str:
     return module + ".base_layer" * (len(adapted) - 1 - adapted.index(own)) if own in adapted else parameter
 
 
-def write_adapter(folder: pathlib.Path, architecture: Architecture, params: Params, base: str, task: str) -> None:
+def write_adapter(
+    folder: pathlib.Path, architecture: Architecture, params: Params, base: str, fingerprint: str | None, task: str
+) -> None:
     tensors: dict[str, Any] = {}
     adapted, heads, rank, weights = set(), set(), 0, flatten_dict(adapter_of(params))
     of_experts = (
@@ -162,6 +165,6 @@ def write_adapter(folder: pathlib.Path, architecture: Architecture, params: Para
     (folder / ADAPTER_CONFIG).write_text(json.dumps(options, indent=2) + "\n")
     codes = {x.dtype.name for path, x in flatten_dict(params).items() if path[-1] == "codes"}
     quantize = "nf4" if "uint8" in codes else "int8" if "int8" in codes else None
-    (folder / BASE_STORAGE).write_text(json.dumps({"quantize": quantize}) + "\n")
+    (folder / BASE_STORAGE).write_text(json.dumps({"quantize": quantize, "fingerprint": fingerprint}) + "\n")
     contiguous = {PREFIX + name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     save_file(contiguous, folder / ADAPTER_WEIGHTS, {"format": "pt"})

@@ -69,7 +69,7 @@ def export_model(
                         "bias": np.array(value_head["bias"])[None],
                     }
                     _save(linear, small / VALUE_HEAD)
-                _write_shards(target, tensors)
+                _write_shards(target, tensors, is_indexed=value_head is not None)
     finally:
         if jax.process_count() > 1:  # gathering a sharded weight needs every host, even one that cannot write
             deque(tensors, maxlen=0)
@@ -83,7 +83,21 @@ def export_adapter(folder: str | Path, model: Pretrained[Any], params: Params) -
     if jax.process_index() == 0:
         with _small_files(locate(folder), last=ADAPTER_CONFIG) as small:
             write_tokenizer(small, model.tokenizer, model._source)
-            write_adapter(small, architecture_of(model.config), params, model.base, task)
+            fingerprint = model._source.base_fingerprint if model._source else None
+            write_adapter(small, architecture_of(model.config), params, model.base, fingerprint, task)
+
+
+def surviving_share(model: Pretrained[Any], params: Params, start: Params, dtype: str) -> float | None:
+    """Of the weights that differ from `start`, the share that still do once both are rounded. None if none differ."""
+    architecture, changed, surviving = architecture_of(model.config), 0, 0
+    for (_, now), (_, before) in zip(*(_plain_tensors(architecture, _sorted(x)) for x in (params, start)), strict=True):
+        changed += int((now != before).sum())
+        surviving += int((now.astype(jnp.dtype(dtype)) != before.astype(jnp.dtype(dtype))).sum())
+    return surviving / changed if changed else None
+
+
+def _sorted(params: Params) -> Params:
+    return jax.tree.map(lambda x: x, params)
 
 
 @contextmanager
@@ -152,8 +166,11 @@ def _save(tensors: dict[str, np.ndarray], file: Location) -> None:
         raise OSError(str(error)) from error
 
 
-def _write_shards(folder: Location, tensors: Tensors) -> None:
-    """One file, or several if the model is large, with no more than one of them in memory."""
+def _write_shards(folder: Location, tensors: Tensors, is_indexed: bool) -> None:
+    """One file, or several if the model is large, with no more than one of them in memory.
+
+    Without an index, vLLM takes every safetensors file in the folder for the model's, a value head's too.
+    """
     homes: dict[str, str] = {}
     shard: dict[str, np.ndarray] = {}
 
@@ -169,8 +186,9 @@ def _write_shards(folder: Location, tensors: Tensors) -> None:
         if sum(x.nbytes for x in shard.values()) >= SHARD_BYTES:
             flush(next_name())
         shard[name] = tensor
-    if not homes:
-        return flush(WEIGHTS)
-    flush(next_name())
-    write_file(folder / WEIGHTS_INDEX, json.dumps({"metadata": {}, "weight_map": homes}, indent=2).encode())
-    (folder / WEIGHTS).unlink(missing_ok=True)  # an older export's, which would be read in their place
+    is_sharded = bool(homes)
+    flush(next_name() if is_sharded else WEIGHTS)
+    if is_sharded or is_indexed or (folder / WEIGHTS_INDEX).exists():
+        write_file(folder / WEIGHTS_INDEX, json.dumps({"metadata": {}, "weight_map": homes}, indent=2).encode())
+    if is_sharded:
+        (folder / WEIGHTS).unlink(missing_ok=True)  # an older export's, which would be read in their place

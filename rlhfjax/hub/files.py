@@ -4,19 +4,22 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from fsspec.implementations.local import LocalFileSystem
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils import disable_progress_bars
+from upath import UPath
 
 from rlhfjax.errors import UserError, reading, require
 from rlhfjax.hub.tensors import Tensor, tensors_in
 from rlhfjax.hub_errors import hub_failure
-from rlhfjax.locations import Location, is_address, local_copy, locate, names_in
+from rlhfjax.locations import Location, as_os_error, is_address, local_copy, locate, names_in
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIGS = ("config.json", ADAPTER_CONFIG)
 BASE_STORAGE = "base_storage.json"
 VOCABULARY_FILES = ("tokenizer.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model")
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -27,6 +30,27 @@ ONLY_SAFETENSORS = (
     "Weights are read from safetensors only. To convert pytorch_model.bin, load the model in transformers, write it "
     "and its tokenizer with save_pretrained(FOLDER), and name that folder."
 )
+
+
+def is_export(folder: Location) -> bool:
+    """An export writes its config last."""
+    with reading(folder):
+        return not names_in(folder).isdisjoint(CONFIGS)
+
+
+@as_os_error()
+def move_export(source: Location, target: Location) -> None:
+    """File by file, over those of the same names and no others. A kill leaves a whole model there, or no config."""
+    files, root, home = (
+        (LocalFileSystem(auto_mkdir=True), str(source), str(target))
+        if isinstance(source, Path)
+        else (source.fs, source.path, cast(UPath, target).path)
+    )
+    names = sorted((x.removeprefix(root) for x in files.find(root)), key=lambda x: x[1:] in CONFIGS)
+    if sum(name.startswith("/model-") for name in names) > 1:  # old and new shards would load as one model
+        (target / "config.json").unlink(missing_ok=True)
+    for name in names:
+        files.mv(root + name, home + name)
 
 
 class Checkpoint:
@@ -47,7 +71,7 @@ class Checkpoint:
                 require(
                     self._names, f"The run in {name} has exported no model yet. Run its command again to finish it."
                 )
-            home = self._home
+            home = self._home = self._home.absolute()  # a user's function may change the working directory
             self.folder = home if isinstance(home, Path) else local_copy(home, self._names & set(SMALL_FILES))
             """On this host, with the config and the tokenizer."""
         require(self.has("config.json", ADAPTER_CONFIG), f"{name} is not a model's folder: it holds no config.json.")

@@ -32,6 +32,13 @@ class Pretrained(Generic[Network]):
     _source: Source | None = field(default=None, repr=False, compare=False)
     """Whose files an export keeps."""
 
+    @property
+    def eos_tokens(self) -> tuple[int, ...]:
+        """For a classifier, those of the language model that it was made from."""
+        if isinstance(self.network, Policy):
+            return self.network.eos_tokens
+        return self._source.eos_tokens(self.tokenizer) if self._source else ()
+
 
 def load_policy(
     name: str | Path,
@@ -64,13 +71,10 @@ def load_policy(
         raise UserError(f"{name} is a {config.model_type} model, which cannot generate text. {_others('policy')}")
     is_classifier = architecture.classifier_class in (config.architectures or ()) or source.adapts_head
     require(not is_classifier, f"{name} is a classifier or a reward model. A policy must be a language model.")
-    tokenizer, text = source.tokenizer(), config.get_text_config()
+    tokenizer = source.tokenizer()
     config.tie_word_embeddings = config.tie_word_embeddings and not source.weights.has_own_output()
     ours = architecture.config(config, dtype=jnp.dtype(dtype), remat=remat)
-    # Of the generation config, only special tokens: its top-k or penalties would change the policy unseen.
-    eos = source.generation_config.get("eos_token_id", getattr(config, "eos_token_id", None) or text.eos_token_id)
-    ids = [tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
-    policy = architecture.policy(ours, tuple(dict.fromkeys(i for i in ids if i is not None and i < ours.vocab_size)))
+    policy = architecture.policy(ours, source.eos_tokens(tokenizer))
     params = source.read(jax.eval_shape(lambda: architecture.init(jax.random.key(0), ours)), storage, mesh)
     return Pretrained(policy, tokenizer, config, source.base.address, source), params
 

@@ -23,6 +23,7 @@ def write_config(folder: Path, config: Any, source: Source | None, dtype: str) -
         before, now = (json.loads(x.to_json_string(use_diff=False)) for x in (source.original_config, config))
         stored = _with_changes(source.stored_config, before, now)
     for part in filter(None, (stored, stored.get("text_config"))):
+        part.pop("auto_map", None)  # it names the source's own code, which an export neither has nor needs
         part |= {name: dtype for name in ("dtype", "torch_dtype") if name in part}
         part |= _older_rope_options(part) | part
         if part.get("model_type") == "qwen3_moe" and "num_local_experts" in part:
@@ -92,7 +93,8 @@ def _vocabulary(files: dict[str, bytes]) -> Json:
 
 
 def _with_older_names(options: Json) -> Json:
-    """Those that both versions read."""
+    """Those that both versions read, without any code of the source's own."""
+    options.pop("auto_map", None)
     if options.get("tokenizer_class") == "TokenizersBackend":
         options["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(options.get("extra_special_tokens"), list):

@@ -55,6 +55,8 @@ class Source:
         if stored.get("tie_word_embeddings") is False:  # T5's config class overwrites it
             self.config.tie_word_embeddings = False
         self.architecture, self.original_config = architecture_of(self.config), copy.deepcopy(self.config)
+        self.base_fingerprint: str | None = None
+        """Of the weights as `read` found them."""
         self.tokenizer_checkpoint = self._named if self._named.has(*TOKENIZER_FILES) else self.base
 
     @property
@@ -80,6 +82,15 @@ class Source:
     @property
     def generation_config(self) -> dict[str, Any]:
         return self.base.json("generation_config.json") | self._named.json("generation_config.json")
+
+    def eos_tokens(self, tokenizer: Any) -> tuple[int, ...]:
+        """Of the generation config only these are read: its top-k or penalties would change the policy unseen."""
+        text = self.config.get_text_config()
+        eos = self.generation_config.get(
+            "eos_token_id", getattr(self.config, "eos_token_id", None) or getattr(text, "eos_token_id", None)
+        )
+        ids = [tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
+        return tuple(dict.fromkeys(x for x in ids if x is not None and x < text.vocab_size))
 
     def tokenizer(self, **options: Any) -> Any:
         checkpoint = self.tokenizer_checkpoint
@@ -124,6 +135,12 @@ class Source:
                 small[path] = drawn if path == ("pooler", "kernel") else jnp.full_like(drawn, path[-1] == "scale")
             else:
                 large |= self.weights.read(path, wanted.shape, storage, mesh)
+        self.base_fingerprint = self.weights.fingerprint()
+        require(
+            not self.adapter or self.adapter.base_fingerprint in (None, self.base_fingerprint),
+            f"The adapter {self._named.name} was trained over other weights than {self.base.name} now has. Set "
+            f"base_model_name_or_path in its {ADAPTER_CONFIG} to a copy of those, or use its run's merged model/.",
+        )
         forget_fetched()
         self.weights.check_all_read()
         placed = unflatten_dict(small)

@@ -1,5 +1,6 @@
 """From a checkpoint's tensors to our tree of weights, one tensor in memory at a time."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Literal, cast
@@ -45,6 +46,7 @@ class WeightReader:
         if aliases and tied:
             self._tensors.setdefault(architecture.plain(f"{architecture.modules['tokens']}.weight"), aliases[0])
         self._unread = set(self._tensors)
+        self._blocks = tuple(architecture.plain(f"{blocks.prefix}.") for blocks in architecture.blocks.values())
 
     def find(self, path: Path) -> Tensor | None:
         """A weight outside the blocks."""
@@ -96,12 +98,17 @@ class WeightReader:
 
     def check_all_read(self) -> None:
         """A block's tensor that our network has no place for would change the model unseen."""
-        prefixes = tuple(self._architecture.plain(f"{blocks.prefix}.") for blocks in self._architecture.blocks.values())
         for name in sorted(self._unread):
             require(
-                not name.startswith(prefixes) or name.endswith(self._architecture.unused),
+                not name.startswith(self._blocks) or name.endswith(self._architecture.unused),
                 f"{self._name} holds {name}: it has more layers than config.json says, or an unsupported part.",
             )
+
+    def fingerprint(self) -> str:
+        """Of the first row of a few of the blocks' matrices. Training changes those, and they are quick to read."""
+        matrices = [x for name, x in sorted(self._tensors.items()) if name.startswith(self._blocks) and x.shape[1:]]
+        rows = (x.read((slice(0, 1),)).astype("<f4").tobytes() for x in matrices[:: len(matrices) // 16 + 1])
+        return f"{zlib.crc32(b''.join(rows)):08x}"
 
     def name_in_checkpoint(self, name: str) -> str:
         tensor = self._tensors.get(self._architecture.plain(name))

@@ -4,13 +4,15 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow.compute as pc
 
 from rlhfjax.data.reading.columns import DataOptions
 from rlhfjax.data.tokenizing.rendering import Renderer
-from rlhfjax.data.tokenizing.table import prepare
+from rlhfjax.data.tokenizing.table import Table, prepare
 from rlhfjax.hub.source import Source
 from rlhfjax.recipes import RECIPES
+from rlhfjax.recipes.defaults import RESPONSE_TOKENS, response_tokens, uses_chat
 from rlhfjax.recipes.offline import OfflineRecipe
 from rlhfjax.recipes.online import OnlineSettings
 from rlhfjax.reports.console import complain, say
@@ -28,21 +30,40 @@ class Lengths(NamedTuple):
 
     def at_longest(self, settings: Any) -> Any:
         """What an environment adds to a prompt is not known, so there the limit stands."""
-        return settings if getattr(settings, "environment", None) else _with_width(settings, self.longest_tokens)
+        limit = getattr(settings, "environment", None) and settings.max_prompt_tokens
+        return with_width(settings, limit or self.longest_tokens)
 
     def at_mean(self, settings: Any) -> Any:
-        return _with_width(settings, math.ceil(self.mean_tokens))
+        return with_width(settings, math.ceil(self.mean_tokens))
 
 
-def _with_width(settings: Any, tokens: int) -> Any:
+def with_width(settings: Any, tokens: int) -> Any:
+    """For prompts, or offline for sequences, of that many tokens."""
     if isinstance(settings, OnlineSettings):
         return dataclasses.replace(settings, max_prompt_tokens=tokens)
     return dataclasses.replace(settings, max_length=max(tokens, 2))
 
 
+def with_usual_lengths(s: Any) -> Any:
+    """Where neither a flag nor the data gives them."""
+    source = Source(s.model)
+    positions = source.architecture.config(source.config).max_positions
+    if not isinstance(s, OnlineSettings):
+        return with_width(s, s.max_length or min(2 * RESPONSE_TOKENS, positions))
+    prompt = s.max_prompt_tokens or min(RESPONSE_TOKENS, positions // 2, max(positions - (s.max_new_tokens or 0), 1))
+    return dataclasses.replace(s, max_prompt_tokens=prompt, max_new_tokens=response_tokens(s, positions, prompt))
+
+
+def token_counts(table: Table) -> np.ndarray:
+    """Of each prompt, or offline of each sequence."""
+    tokens = table.rows.data.column("tokens")
+    return pc.list_value_length(pc.list_flatten(tokens) if "trained" in table.rows.column_names else tokens).to_numpy()
+
+
 def read_lengths(s: Any) -> Lengths:
     source = Source(s.model)
     tokenizer, recipe = source.tokenizer(), RECIPES[s.command]
+    s = dataclasses.replace(s, chat=uses_chat(s, tokenizer, source.eos_tokens(tokenizer)))
     renderer = Renderer.for_data(tokenizer, s)
     if isinstance(s, OnlineSettings):
         encoder = s.prompt_encoder(tokenizer, renderer, World(s, complain).schemas if s.has_episodes else [])
@@ -52,7 +73,5 @@ def read_lengths(s: Any) -> Lengths:
         encoder = recipe.encoder(s, tokenizer, renderer, limit)
     table = prepare(s.data, encoder, section(s, DataOptions))
     say(table.summary)
-    tokens = table.rows.data.column("tokens")
-    sequences = tokens if isinstance(s, OnlineSettings) else pc.list_flatten(tokens)
-    lengths = pc.list_value_length(sequences).to_numpy()
+    lengths = token_counts(table)
     return Lengths(len(table), float(lengths.mean()), int(lengths.max()), table.rows.data.nbytes)

@@ -36,7 +36,7 @@ def make_plan(
     phases: dict[str, dict[str, Any]] = {}
     compiled = {}
     for name, call in programs.phases.items():
-        text, working = _compile(*call)
+        text, working = compile_phase(*call)
         if save_hlo:  # before it is read, so that a program that the plan refuses can be inspected
             write_hlo(save_hlo, name, text)
         phases[name] = {"compiled": text is not None, "working_bytes": working, "flops": None, "collectives": {}}
@@ -90,7 +90,7 @@ def crowded_phases(plan: Plan) -> set[str]:
     return {name for name, phase in plan["phases"].items() if phase["working_bytes"] > room or not phase["compiled"]}
 
 
-def _compile(function: Any, arguments: tuple[Any, ...]) -> tuple[str | None, int]:
+def compile_phase(function: Any, arguments: tuple[Any, ...]) -> tuple[str | None, int]:
     """Its optimised HLO, or None if it cannot fit, and the bytes that it works in."""
     lowered = function.lower(*arguments)
     try:
@@ -99,7 +99,9 @@ def _compile(function: Any, arguments: tuple[Any, ...]) -> tuple[str | None, int
         # The compiler gives no program that it knows cannot fit, but says how much it would have used.
         used = re.search(r"(temporaries \(|Used |Allocation \(size=)([\d.]+)([KMGT]?)", str(error))
         if used is None or "hbm" not in first_line(error).lower():
-            raise UserError(f"The TPU compiler refused this run: {first_line(error)[:400]}") from error
+            if "RESOURCE_EXHAUSTED" in first_line(error) and jax.default_backend() == "gpu":  # as it tries kernels
+                return None, 0
+            raise UserError(f"The compiler refused this run: {first_line(error)[:400]}") from error
         working = int(float(used[2]) * 1024 ** ["", *"KMGT"].index(used[3]))
         working -= bytes_per_chip(arguments) if used[1] == "Used " else 0
         return None, working

@@ -21,6 +21,7 @@ from rlhfjax.models import Classifier, Sequences, init_lora
 from rlhfjax.parallel.mesh import on_mesh, state_shardings
 from rlhfjax.parallel.rows import row_sharding
 from rlhfjax.parallel.sharding import weight_shardings
+from rlhfjax.plan.lengths import with_usual_lengths
 from rlhfjax.plan.needs import DecodeNeeds, ModelCounts, Rows, UpdateNeeds
 from rlhfjax.plan.turns import offline_turns, online_turns, packed_keys, waves
 from rlhfjax.protocols import Params
@@ -58,6 +59,7 @@ class Programs:
 
 
 def make_programs(settings: Any, mesh: Mesh) -> Programs:
+    settings = with_usual_lengths(settings)
     return (_online_programs if isinstance(settings, OnlineSettings) else _offline_programs)(settings, mesh)
 
 
@@ -124,12 +126,12 @@ class Outline:
 def _online_programs(s: OnlineSettings, mesh: Mesh) -> Programs:
     run, rows = Outline(s, mesh), s.batch_size
     policy, reference, critic = (network_of(run.models, role) for role in ("model", "reference", "critic"))
-    check_fits(policy, s, s.max_prompt_tokens)
-    prompts = Prompts(*(_rows(mesh, dtype, rows, s.max_prompt_tokens) for dtype in (jnp.int32, bool)))
+    check_fits(policy, s, s.prompt_limit)
+    prompts = Prompts(*(_rows(mesh, dtype, rows, s.prompt_limit) for dtype in (jnp.int32, bool)))
     sampler = on_mesh(run.algorithm.rollout, mesh)
     rollout = _placed(sampler.eval_shape(run.state, run.frozen, prompts), row_sharding(mesh))
 
-    full, counts = Rows(rows, s.max_prompt_tokens, s.max_new_tokens, s.responses_per_prompt), run.counts["model"]
+    full, counts = Rows(rows, s.prompt_limit, s.max_new_tokens, s.responses_per_prompt), run.counts["model"]
     update_passes = s.ppo_epochs * (1 + run.backward)
     trained = [run.counts[role] for role in ("model", "critic") if role in run.counts]
     flops = (1 + update_passes + (s.importance_cap is not None)) * sum(x.weight_flops(full) for x in trained)
@@ -160,9 +162,7 @@ def _online_programs(s: OnlineSettings, mesh: Mesh) -> Programs:
 def _add_reward_model(programs: Programs, s: OnlineSettings, name: str, mesh: Mesh, suffix: str) -> None:
     model, params = _outline(name, "checkpoint", mesh, Source(name).config.num_labels)
     positions = model.network.max_positions
-    width = next(
-        width for width in widths(positions) if width >= min(s.max_prompt_tokens + s.max_new_tokens, positions)
-    )
+    width = next(width for width in widths(positions) if width >= min(s.prompt_limit + s.max_new_tokens, positions))
     rows = min(rows_per_device(width) * mesh.size, s.batch_size)
     arguments = params, tuple(_rows(mesh, dtype, rows, width) for dtype in (jnp.int32, bool))
     programs.resident[f"reward model{suffix}"] = params

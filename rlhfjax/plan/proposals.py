@@ -10,6 +10,7 @@ from rlhfjax.errors import flag, require
 from rlhfjax.parallel import make_mesh
 from rlhfjax.parallel.mesh import mesh_sizes
 from rlhfjax.plan.chips import Chip
+from rlhfjax.plan.lengths import with_usual_lengths
 from rlhfjax.plan.measure import Plan, crowded_phases
 from rlhfjax.plan.needs import Rows
 from rlhfjax.plan.programs import Outline, bytes_per_chip
@@ -33,12 +34,13 @@ class Proposer:
     """What the settings already give stays as it is."""
 
     def __init__(self, s: Any, devices: Sequence[Any], capacity: int, chip: Chip) -> None:
+        s = with_usual_lengths(s)
         self._given, self._devices, self._capacity, self._chip = s, devices, capacity, chip
         s.check_devices(len(devices), 1)
         run = Outline(s, make_mesh("fsdp=1", devices))
         self._counts, self._state_bytes = run.counts["model"], bytes_per_chip((run.state, run.frozen))
         if isinstance(s, OnlineSettings):
-            self._row_tokens = s.max_prompt_tokens + s.max_new_tokens
+            self._row_tokens = s.prompt_limit + s.max_new_tokens
         else:
             sequences = 2 if getattr(run.recipe, "has_pairs", False) else 1
             self._row_tokens = sequences * s.longest_sequence(network_of(run.models, "model").max_positions)
@@ -83,7 +85,7 @@ class Proposer:
             return False
         if not isinstance(s, OnlineSettings):
             return True
-        rows = Rows(min(s.rollout_slots or s.batch_size, s.batch_size), s.max_prompt_tokens, s.max_new_tokens)
+        rows = Rows(min(s.rollout_slots or s.batch_size, s.batch_size), s.prompt_limit, s.max_new_tokens)
         needs = self._counts.decode(rows._replace(group=s.responses_per_prompt), make_mesh(mesh, self._devices))
         weights = self._counts.gathered_size(sizes["expert"]) * jnp.dtype(s.dtype).itemsize / sizes["tensor"]
         return weights + needs.cache_bytes <= DECODING_SHARE * self._capacity

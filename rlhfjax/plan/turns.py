@@ -35,7 +35,7 @@ def waves(s: OnlineSettings) -> int:
 
 def online_turns(s: OnlineSettings, passes: Passes, counts: ModelCounts, mesh: Mesh) -> dict[str, float]:
     """By the `jax.named_scope` directly around each loop. One under "epochs/" holds within that loop."""
-    shards, prompt, response, group = row_shards(mesh), s.max_prompt_tokens, s.max_new_tokens, s.responses_per_prompt
+    shards, prompt, response, group = row_shards(mesh), s.prompt_limit, s.max_new_tokens, s.responses_per_prompt
     rows, minibatch, admissions = s.batch_size // shards, s.minibatch_size or s.batch_size, 1
     slots, prompts = rows, rows // math.gcd(group, rows)
     if s.rollout_slots and waves(s) > 1:
@@ -88,7 +88,7 @@ def _pack_plans(s: OnlineSettings, passes: Passes, mesh: Mesh) -> dict[str, tupl
     for loop, size in (("", s.batch_size), ("epochs", s.minibatch_size or s.batch_size)):
         is_whole = size == s.batch_size
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            plan = passes.plan(s.max_prompt_tokens, s.max_new_tokens, size, is_whole)
+            plan = passes.plan(s.prompt_limit, s.max_new_tokens, size, is_whole)
         plans[loop] = plan, math.gcd(s.responses_per_prompt, size // shards) if is_whole else 1
     return plans
 
@@ -99,9 +99,9 @@ def packed_keys(s: OnlineSettings, passes: Passes, counts: ModelCounts, mesh: Me
     for loop, (plan, group) in _pack_plans(s, passes, mesh).items():
         tokens, mask = (
             plan.shapes[-1].tokens,
-            jnp.ones((plan.full_rows, s.max_prompt_tokens + s.max_new_tokens - 1), bool),
+            jnp.ones((plan.full_rows, s.prompt_limit + s.max_new_tokens - 1), bool),
         )
-        layout = Layout.packed(mask, tokens, s.max_prompt_tokens * (jnp.arange(plan.full_rows) % group > 0))
+        layout = Layout.packed(mask, tokens, s.prompt_limit * (jnp.arange(plan.full_rows) % group > 0))
         block = splash.block_size(tokens)
         seen = {window: BlockMask.of(layout, block, window).partly_visible().sum(-1).mean() for window in set(windows)}
         found[loop] = block * float(np.mean([seen[window] for window in windows]))

@@ -12,8 +12,6 @@ from rlhfjax.recipes.loading import policy_alone
 from rlhfjax.recipes.recipe import Recipe
 from rlhfjax.recipes.settings import RunSettings
 
-LONGEST_BY_DEFAULT = 1024
-
 
 @dataclass(frozen=True, kw_only=True)
 class OfflineSettings(OfflineConfig, RunSettings):
@@ -26,14 +24,14 @@ class OfflineSettings(OfflineConfig, RunSettings):
 
     @classmethod
     def automatic_defaults(cls) -> dict[str, str]:
-        return super().automatic_defaults() | {"max_length": f"the model's limit, up to {LONGEST_BY_DEFAULT}"}
+        return super().automatic_defaults() | {"max_length": "the model's context"}
 
     @property
     def parts_of_a_batch(self) -> dict[str, int | None]:
         return {"microbatch": self.microbatch_size}
 
     def longest_sequence(self, positions: int) -> int:
-        max_length = min(positions, LONGEST_BY_DEFAULT) if self.max_length is None else self.max_length
+        max_length = positions if self.max_length is None else self.max_length
         require(max_length <= positions, f"--max-length {max_length} passes the model's {positions} positions.")
         return max_length
 

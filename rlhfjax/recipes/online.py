@@ -1,5 +1,6 @@
 """What the recipes of PPO and GRPO share."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,6 +13,7 @@ from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.errors import flag, require, require_between, require_not_negative, require_positive
 from rlhfjax.generation import Sampling
 from rlhfjax.parallel.batch_axis import check_split
+from rlhfjax.recipes.defaults import EPISODE_TOKENS, RESPONSE_TOKENS
 from rlhfjax.recipes.loading import Loader, Models, policy_alone
 from rlhfjax.recipes.recipe import Recipe
 from rlhfjax.recipes.self_check import check_rollout
@@ -26,21 +28,23 @@ SAMPLING_OF_EVALUATION = ("temperature", "top_p", "top_k", "max_new_tokens")
 class TaskOptions(EpisodeOptions, RewardOptions, DataOptions):
     """What a policy is asked, and how its answers are scored."""
 
-    max_prompt_tokens: int = 128
-    """Longer prompts are truncated."""
+    max_prompt_tokens: int | None = None
+    """Cut longer prompts to this many tokens; none cuts no prompt."""
     keep_prompt: KeepPrompt = "auto"
     """Which end of a long prompt stays. auto keeps the start for T5 or a column named text, and otherwise the end."""
-    chat: bool = False
-    """Send each plain prompt as a user's message, through the chat template."""
 
     def __post_init__(self) -> None:
         EpisodeOptions.__post_init__(self)
         RewardOptions.__post_init__(self)
         require_positive(self, "max_prompt_tokens")
 
+    @property
+    def prompt_limit(self) -> int:
+        return self.max_prompt_tokens or sys.maxsize
+
     def prompt_encoder(self, tokenizer: Any, renderer: Renderer, tool_schemas: list[Any]) -> PromptEncoder:
         chat, options = self.chat or bool(tool_schemas), {"tools": tool_schemas} if tool_schemas else {}
-        return PromptEncoder(tokenizer, renderer, self.max_prompt_tokens, self.keep_prompt, chat, options)
+        return PromptEncoder(tokenizer, renderer, self.prompt_limit, self.keep_prompt, chat, options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +88,7 @@ class OnlineSettings(EvalSampling, OnlineConfig, TaskOptions, RunSettings):
         TaskOptions.__post_init__(self)
         RunSettings.__post_init__(self)
         require(not (self.has_episodes and self.rollout_slots), "An episode keeps its slot. Leave out --rollout-slots.")
-        require_between(self, 1, self.max_new_tokens, "shortest_limit")
+        require_between(self, 1, self.max_new_tokens or float("inf"), "shortest_limit")
         require(not (self.reference and self.no_reference), "--reference and --no-reference exclude each other.")
         require(not self.distils or self.kl_coef, "Distillation needs a --kl-coef above 0.")
         EvalSampling.__post_init__(self)
@@ -110,6 +114,8 @@ class OnlineSettings(EvalSampling, OnlineConfig, TaskOptions, RunSettings):
         return super().automatic_defaults() | {
             "reference": "the policy as it starts",
             "clip_high": "--clip",
+            "max_new_tokens": f"{RESPONSE_TOKENS}, or {EPISODE_TOKENS} for an episode, within the model's context",
+            "rollout_slots": "as many as fit in memory",
             **{f"eval_{name}": flag(name) for name in SAMPLING_OF_EVALUATION},
             "eval_samples": "as in training, or 1 if greedy",
             "loss_aggregation": "sequence for gspo and sapo, and otherwise token",
@@ -141,7 +147,7 @@ def policy_and_reference(s: OnlineSettings, loader: Loader) -> Models:
     return policy_alone(s, loader) | ({"reference": loader.policy(s.reference, "checkpoint")} if s.reference else {})
 
 
-def _self_check(s: OnlineSettings, line: dict[str, Any]) -> str:
+def _self_check(s: OnlineSettings, line: dict[str, Any]) -> str | None:
     return check_rollout(line, s, s.dtype, starts_as_reference=not (s.reference or s.no_reference))
 
 

@@ -22,6 +22,8 @@ class PPOSettings(PPOConfig, OnlineSettings):
 
     critic: str | Path | None = None
     """A separate value network with the policy's vocabulary: a language model, or a reward model with its head."""
+    max_new_tokens: int | None = None  # type: ignore[assignment]
+    """The most tokens in a response, or in a whole episode."""
     token_kl: bool = True
     """Log the KL of each token of the samples."""
 

@@ -6,7 +6,7 @@ from rlhfjax.errors import require
 
 Preset = Literal["dapo", "dr-grpo", "gspo", "cispo"]
 
-FOR_REASONING = {"max_prompt_tokens": 1024, "max_new_tokens": 3072, "max_grad_norm": 1.0}
+FOR_REASONING = {"max_new_tokens": 3072, "max_grad_norm": 1.0}
 _DAPO_SAMPLING = {"group_size": 16, "dynamic_sampling": True, "overlong_share": 0.2}
 PRESETS: dict[str, dict[str, Any]] = {
     "dapo": _DAPO_SAMPLING | {"clip": 0.2, "clip_high": 0.28, "loss_aggregation": "token", "warmup_steps": 20},

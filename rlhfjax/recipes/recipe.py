@@ -27,7 +27,7 @@ class Recipe:
     headline: tuple[str, ...]
     """The metrics beside the progress bar."""
     self_check: Callable[[Any, dict[str, Any]], str | None] = lambda settings, line: None
-    """What the metrics of a process's first step show of the set-up."""
+    """What a step's metrics show of the set-up, or None if they cannot tell. It raises if they show a fault."""
 
 
 def with_functions(settings: Settings) -> tuple[Settings, dict[str, str]]:

@@ -10,6 +10,7 @@ from rlhfjax.data.reading.sources import Source
 from rlhfjax.errors import require, require_between, require_not_negative, require_positive
 from rlhfjax.parallel.batch_axis import check_split
 from rlhfjax.parallel.hosts import HostOptions
+from rlhfjax.recipes.best import Best
 from rlhfjax.recipes.loading import ModelOptions
 from rlhfjax.recipes.optimizer import OptimizerOptions
 from rlhfjax.sections import section
@@ -43,7 +44,8 @@ class MonitoringOptions:
     keep_checkpoints: int = 2
     """How many of the latest checkpoints are kept."""
     keep_best: str | None = None
-    """A metric, such as eval_loss or reward. The checkpoint where it was best is kept too, and exported to best/."""
+    """A metric, such as eval_loss or reward; or METRIC:min or METRIC:max. The checkpoint where it was best is kept too,
+    and exported to best/."""
     eval_every: int | None = None
     """Also evaluate after every so many steps."""
     log_with: tuple[Literal["tensorboard", "wandb"], ...] = ()
@@ -102,7 +104,14 @@ class RunSettings(HostOptions, MonitoringOptions, DataOptions, ModelOptions, Opt
     @classmethod
     def automatic_defaults(cls) -> dict[str, str]:
         """For --help: what the settings whose default is None come to."""
-        return {"learning_rate": f"{cls.usual_rate:g}, or {10 * cls.usual_rate:g} with --lora-rank"}
+        return {
+            "learning_rate": f"{cls.usual_rate:g}, or {10 * cls.usual_rate:g} with --lora-rank",
+            "microbatch_size": "as many as fit in memory",
+        }
+
+    @property
+    def best(self) -> Best | None:
+        return Best.of(self.keep_best, getattr(self, "reward_weights", ())) if self.keep_best else None
 
     @property
     def peak_rate(self) -> float:

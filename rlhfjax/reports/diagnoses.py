@@ -33,6 +33,8 @@ class Watch:
         if not self._opening or ("new_objective" in line and not divergence(self)):
             self._opening = line
             self.latest.clear()
+        # A step with no scored response has null figures, so each one starts at its first value.
+        self._opening = {**line, **{name: x for name, x in self._opening.items() if x == x or name == "loss"}}
         self.latest.append(line)
         rules = {name: rule for name, (needs, rule) in RULES.items() if needs in line and name not in self._given}
         found = [Diagnosis(name, line["step"], advice) for name, rule in rules.items() if (advice := rule(self))]
@@ -138,6 +140,8 @@ def _length_collapse(w: Watch) -> str | None:
 
 def _large_rewards(w: Watch) -> str | None:
     mean, std = w.latest[-1]["reward"], w.latest[-1]["reward_std"]
+    if math.isnan(w.latest[-1].get("response_length", 0)):  # no response was scored
+        return None
     if not (abs(mean) < 1e17 and std < 1e17):
         return "The scores' variance overflows float32, so their statistics are lost. Scale the reward down to about 1."
     if abs(mean) > 1e5 and std < 1e-6 * abs(mean):
@@ -210,8 +214,8 @@ def _unscored(w: Watch) -> str | None:
     if not (count := w.latest[-1]["unscored"]) > 0:
         return None
     return (
-        f"Every reward gave None for {count} responses, so they are left out of training. If that is not meant, "
-        "return a number for them."
+        f"{count} responses have no score, so they are left out of training: every reward gave None, or the episode "
+        "failed. If that is not meant, return a number for them, or mend the environment."
     )
 
 

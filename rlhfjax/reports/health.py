@@ -75,11 +75,10 @@ class Health:
         return min(self._last_sound[name] for name in self._faults or ["Divergence"])
 
     def steps_to_keep(self, is_finished: bool) -> list[int]:
-        """The latest checkpoint up to each of these steps must stay."""
+        """The latest checkpoint up to each of these steps must stay. No step has yet measured the one being saved."""
         if not self._watch.latest:
             return []
-        steps = {step for name, step in self._last_sound.items() if name in self._faults or not is_finished}
-        return sorted(steps - {self._watch.latest[-1]["step"]})
+        return sorted({step for name, step in self._last_sound.items() if name in self._faults or not is_finished})
 
     @property
     def ruin(self) -> str | None:

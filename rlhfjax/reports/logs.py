@@ -12,7 +12,7 @@ from rlhfjax.locations import Location
 
 Line = dict[str, Any]
 Lines = list[Line]
-FORMAT = 1
+FORMAT = 2
 CONFIG, METRICS, SAMPLES = "config.json", "metrics.jsonl", "samples.jsonl"
 BLOCK_BYTES = 2**20
 

@@ -11,23 +11,25 @@ import optax
 from rlhfjax.errors import UserError, flag, require
 from rlhfjax.locations import Location, is_address, locate
 from rlhfjax.recipes.settings import RunSettings
-from rlhfjax.reports.logs import read_config
 from rlhfjax.runs import identity
 from rlhfjax.runs.checkpoints import State, find_checkpoint, load_state, names_checkpoint
+from rlhfjax.runs.migration import open_run
 
-FIXED_SETTINGS = ("lora_rank", "quantize", "optimizer")
+FIXED_SETTINGS = ("lora_rank", "quantize", "optimizer", "scale_by_weights")
 """They decide which arrays the state has."""
 FIXED_MODELS = ("model", "reference", "critic")
 UPDATE_SETTINGS = ("ppo_epochs", "batch_size", "minibatch_size")
 LOSS_SETTINGS = ("loss", "beta", "sft_coef", "label_smoothing", "router_aux_coef")
-ROLLOUT_SETTINGS = ("reward", "reward_weights", "max_new_tokens", "max_turns", "temperature", "top_p", "top_k")
+ROLLOUT_SETTINGS = ("max_new_tokens", "max_turns", "temperature", "top_p", "top_k")
+REWARD_SETTINGS = ("reward", "reward_weights", "reward_label", "reward_text", "environment", "tools")
+PENALTY_SETTINGS = ("missing_eos_penalty", "overlong_share")
 
 
 def parent_folder(name: str | Path) -> tuple[Location, identity.Config, int | None]:
     """The run that --branch-from names, its config, and the step if one of its checkpoints was named."""
     path = locate(name)
     folder, step = (path.parent.parent, int(path.name)) if names_checkpoint(path) else (path, None)
-    if config := read_config(folder):
+    if config := open_run(folder):
         return folder, config, step
     raise UserError(f"--branch-from {name} is not a run folder. Name one that a training command had as --out.")
 
@@ -66,7 +68,13 @@ class Parent:
     def has_another_objective(self) -> bool:
         """Then its losses, rewards or lengths cannot be compared with the branch's."""
         has_other_data = self.config["digests"]["data"] != self._new["digests"]["data"]
-        return has_other_data or self._changes(*LOSS_SETTINGS, *ROLLOUT_SETTINGS)
+        return has_other_data or self._has_other_rewards or self._changes(*LOSS_SETTINGS, *ROLLOUT_SETTINGS)
+
+    @property
+    def _has_other_rewards(self) -> bool:
+        before, now = self.config["digests"], self._new["digests"]
+        of_rewards = (name for name in before if name.startswith(("reward", "environment")))
+        return self._changes(*REWARD_SETTINGS) or any(before[name] != now.get(name) for name in of_rewards)
 
     @property
     def summary(self) -> str:
@@ -84,6 +92,8 @@ class Parent:
             renewed["key"] = fresh.key
         if self._changes("kl_coef", "kl_target", "no_reference"):
             renewed["kl_coef"] = vars(fresh)["kl_coef"]
+        if vars(fresh).get("score_moments") and (self._has_other_rewards or self._changes(*PENALTY_SETTINGS)):
+            renewed["score_moments"] = vars(fresh)["score_moments"]
         renewed = jax.tree.map(jnp.copy, renewed)  # loading takes over the memory of `fresh`
         try:
             state = load_state(self.folder / "checkpoints" / str(self.step), fresh, {}).replace(**renewed)

@@ -17,7 +17,7 @@ from rlhfjax.errors import UserError, first_line, reading, require
 from rlhfjax.locations import Location, names_in
 from rlhfjax.parallel.digests import arrays_digest
 from rlhfjax.protocols import Params
-from rlhfjax.recipes.settings import MonitoringOptions
+from rlhfjax.recipes.best import Best
 from rlhfjax.reports.logs import FORMAT
 from rlhfjax.user_code import CODE_SUFFIX
 
@@ -43,8 +43,8 @@ class _LatestUpTo:
 class Checkpoints:
     """A checkpoint appears whole or not at all. Every host makes the same calls."""
 
-    def __init__(self, address: str, settings: MonitoringOptions, digests: dict[str, str], state: TrainState) -> None:
-        self._address, self._settings = address, settings
+    def __init__(self, address: str, keep: int, best: Best | None, digests: dict[str, str], state: TrainState) -> None:
+        self._address, self._keep, self._best = address, keep, best
         self._digests = {name: digest for name, digest in digests.items() if not name.endswith(CODE_SUFFIX)}
         self._largest = max(leaf.nbytes for leaf in jax.tree.leaves(state))
         self._pending: Any = None
@@ -63,8 +63,8 @@ class Checkpoints:
         if jax.default_backend() == "cpu":  # an accelerator's state is copied to the host whole, so that steps go on
             context.memory.transfer_concurrent_bytes = context.memory.write_concurrent_bytes
         policies = ocp.training.preservation_policies
-        kept: list[Any] = [policies.LatestN(self._settings.keep_checkpoints), self._sound]
-        if self._settings.keep_best:
+        kept: list[Any] = [policies.LatestN(self._keep), self._sound]
+        if self._best:
             kept.append(policies.BestN(get_metric_fn=self._merit, n=1))
         return ocp.training.Checkpointer(
             self._address,
@@ -74,9 +74,13 @@ class Checkpoints:
         )
 
     def _merit(self, metrics: dict[str, float] | None) -> float:
-        name = str(self._settings.keep_best)
-        value = (metrics or {}).get(name)
-        return -math.inf if value is None else -value if "loss" in name or "kl" in name else value
+        assert self._best is not None
+        value = (metrics or {}).get(self._best.metric)
+        return -math.inf if value is None else self._best.sign * value
+
+    def is_best_yet(self, metrics: dict[str, float]) -> bool:
+        self.wait()
+        return self._merit(metrics) > max((self._merit(x.metrics) for x in self._orbax.checkpoints), default=-math.inf)
 
     @property
     def best_step(self) -> int:

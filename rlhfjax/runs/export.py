@@ -5,16 +5,22 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
+from rlhfjax.data.reading.columns import ChatOptions
 from rlhfjax.errors import UserError, first_line, require
-from rlhfjax.hub import export_adapter, export_model
+from rlhfjax.hub import Pretrained, export_adapter, export_model
+from rlhfjax.hub.export import surviving_share
 from rlhfjax.locations import Location, as_os_error, locate, names_in
 from rlhfjax.parallel import hosts, make_mesh
 from rlhfjax.parallel.digests import are_finite
+from rlhfjax.protocols import Params
+from rlhfjax.recipes.defaults import ending_turns
 from rlhfjax.reports.console import say
 from rlhfjax.reports.health import Health
-from rlhfjax.reports.logs import METRICS, each_line, read_config
+from rlhfjax.reports.logs import METRICS, each_line
 from rlhfjax.runs.checkpoints import find_checkpoint, load_part, names_checkpoint, saved_steps
+from rlhfjax.runs.migration import open_run
 from rlhfjax.runs.saved_models import SavedModel
 
 
@@ -37,7 +43,7 @@ def export(run: str | Path, options: ExportOptions) -> None:
     folder, step = locate(run), options.step
     if names_checkpoint(folder):
         folder, step = folder.parent.parent, int(folder.name) if step is None else step
-    config = read_config(folder)
+    config = open_run(folder)
     if config is None:
         raise UserError(f"{run} is not a run folder. Name one that a training command had as --out.")
     settings, checkpoint = config["settings"], find_checkpoint(folder, step)
@@ -50,6 +56,8 @@ def export(run: str | Path, options: ExportOptions) -> None:
             require(is_free, f"--out {options.out} holds files already. Choose a new or empty folder.")
         saved, mesh = SavedModel(str(checkpoint)), make_mesh(options.mesh) if options.mesh else None
         model, params = (saved.classifier if saved.is_classifier else saved.policy)("float32", None, mesh)
+        if config.get("has_conversations"):
+            model = ending_turns(model, ChatOptions())
         require(are_finite(params), f"{checkpoint} holds weights that are not finite. Choose an earlier --step.")
         with hosts.fail_together(), as_os_error():
             if options.adapter:
@@ -61,6 +69,19 @@ def export(run: str | Path, options: ExportOptions) -> None:
     except OSError as error:
         raise UserError(f"Cannot write to --out {options.out}: {first_line(error)}") from error
     say(f"Checkpoint {checkpoint.name} is in {options.out}.")
+    if options.dtype != "float32":
+        say(_what_survives(saved, model, params, options.dtype, mesh))
+
+
+def _what_survives(saved: SavedModel, model: Pretrained[Any], params: Params, dtype: str, mesh: Mesh | None) -> str:
+    try:
+        share = surviving_share(model, params, saved.starting_weights(mesh), dtype)
+    except UserError as error:
+        return f"How much of the update survives rounding to {dtype} is not known: {error}"
+    if share is None:
+        return "Its weights are still those that the run started from."
+    remedy = " To keep the whole update, export in float32." if share < 0.9 else ""
+    return f"Of the weights that training changed, {share:.0%} survive in {dtype}; the rest round back.{remedy}"
 
 
 def _check_health(folder: Location, settings: dict[str, Any], step: int, is_chosen: bool) -> None:

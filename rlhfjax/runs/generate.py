@@ -1,5 +1,6 @@
 """Text in, text out, from any model or run."""
 
+import dataclasses
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,14 +10,15 @@ from typing import Literal
 import jax
 import numpy as np
 
+from rlhfjax.data.reading.columns import ChatOptions
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.tokens import prompt_tokens
 from rlhfjax.errors import require, require_between, require_positive
 from rlhfjax.generation import check_fits
-from rlhfjax.hub import Pretrained
-from rlhfjax.models import Policy, Responses, Sampling, generate
+from rlhfjax.models import Responses, Sampling, generate
 from rlhfjax.models.quantization import Quantization
-from rlhfjax.protocols import Params
+from rlhfjax.recipes.defaults import ending_turns, response_tokens
+from rlhfjax.runs.as_trained import as_trained
 from rlhfjax.runs.compilation_cache import enable_compilation_cache
 from rlhfjax.runs.saved_models import SavedModel
 from rlhfjax.runs.text import decode_rollout, padded_prompts
@@ -24,13 +26,13 @@ from rlhfjax.sections import section
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateSettings(Sampling):
+class GenerateSettings(Sampling, ChatOptions):
     """Sample from a model or a run."""
 
     model: str | Path
     """A hub name, a model's folder, a PEFT adapter, a run folder or RUN/checkpoints/N."""
-    chat: bool = False
-    """Send each prompt as a user's message, through the chat template."""
+    max_new_tokens: int | None = None  # type: ignore[assignment]
+    """The most tokens in a response. By default the run's, or else 512, within the model's context."""
     batch_size: int = 32
     """Rows at once. The samples do not depend on it."""
     seed: int = 0
@@ -49,34 +51,46 @@ class GenerateSettings(Sampling):
 def generate_text(settings: GenerateSettings, prompts: Sequence[str]) -> list[str]:
     """Loads `settings.model`, and samples one response for each prompt."""
     require(len(prompts) and not isinstance(prompts, str), "Prompts must be a list of one or more texts.")
-    model, params = load_model(settings)
-    policy, tokenizer = model.network, model.tokenizer
-    prompts = [Renderer(tokenizer).prompt("--prompt", text, settings.chat) for text in prompts]
-    rows = [tokens for tokens, _ in prompt_tokens(tokenizer, prompts, sys.maxsize, keep_start=True)]
-    width, size = max(map(len, rows)), min(settings.batch_size, len(rows))
-    check_fits(policy, settings, width)
-
-    responses = []
-    for start in range(0, len(rows), size):
-        indices = np.arange(start, start + size) % len(rows)
-        sampled = sample_batch(settings, model, params, [rows[i] for i in indices], indices, width)
-        responses += decode_rollout(tokenizer, sampled)[1]
-    return responses[: len(rows)]
+    return Generator(settings).texts(prompts)
 
 
-def load_model(settings: GenerateSettings) -> tuple[Pretrained[Policy], Params]:
-    enable_compilation_cache()
-    return SavedModel(settings.model).policy(settings.dtype, settings.quantize, None)
+class Generator:
+    """A loaded model. Its `settings` have the rendering that its run had, or that suits it."""
 
+    def __init__(self, settings: GenerateSettings) -> None:
+        enable_compilation_cache()
+        saved = SavedModel(settings.model)
+        model, self._params = saved.policy(settings.dtype, settings.quantize, None)
+        self.settings, self._trained_tokens = as_trained(settings, saved, model)
+        self.model = ending_turns(model, self.settings)
+        self.renderer = Renderer.for_data(model.tokenizer, self.settings)
 
-def sample_batch(
-    settings: GenerateSettings,
-    model: Pretrained[Policy],
-    params: Params,
-    rows: list[list[int]],
-    indices: np.ndarray,
-    width: int,
-) -> Responses:
-    """Each response is keyed by its index among all the responses."""
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(settings.seed), indices)
-    return generate(model.network, params, keys, padded_prompts(rows, width), section(settings, Sampling))
+    @property
+    def answers(self) -> bool:
+        """Whether a response answers its prompt, and does not continue it."""
+        return bool(self.settings.chat or self.settings.system_prompt or self.model.config.is_encoder_decoder)
+
+    def leave_room_for(self, longest_prompt: int) -> None:
+        tokens = response_tokens(self.settings, self.model.network.max_positions, longest_prompt, self._trained_tokens)
+        self.settings = dataclasses.replace(self.settings, max_new_tokens=tokens)
+
+    def texts(self, prompts: Sequence[str]) -> list[str]:
+        tokenizer, system = self.model.tokenizer, {"role": "system", "content": self.settings.system_prompt}
+        contents = ([system, {"role": "user", "content": text}] if system["content"] else text for text in prompts)
+        texts = [self.renderer.prompt("--prompt", content) for content in contents]
+        rows = [tokens for tokens, _ in prompt_tokens(tokenizer, texts, sys.maxsize, keep_start=True)]
+        width, size = max(map(len, rows)), min(self.settings.batch_size, len(rows))
+        self.leave_room_for(width)
+        check_fits(self.model.network, self.settings, width)
+
+        responses = []
+        for start in range(0, len(rows), size):
+            indices = np.arange(start, start + size) % len(rows)
+            responses += decode_rollout(tokenizer, self.sample([rows[i] for i in indices], indices, width))[1]
+        return responses[: len(rows)]
+
+    def sample(self, rows: list[list[int]], indices: np.ndarray, width: int) -> Responses:
+        """Each response is keyed by its index among all the responses."""
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(self.settings.seed), indices)
+        sampling = section(self.settings, Sampling)
+        return generate(self.model.network, self._params, keys, padded_prompts(rows, width), sampling)

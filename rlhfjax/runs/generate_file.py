@@ -15,15 +15,12 @@ from rlhfjax.data.batching.buckets import prompt_widths
 from rlhfjax.data.reading.columns import DataOptions, plain_name
 from rlhfjax.data.reading.sources import EVAL_SPLITS, TRAIN_SPLITS, records
 from rlhfjax.data.tokenizing.prompts import PromptEncoder
-from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.table import Table
 from rlhfjax.errors import UserError, first_line, require, require_positive
 from rlhfjax.generation import check_fits
-from rlhfjax.hub import Pretrained
 from rlhfjax.locations import is_address
-from rlhfjax.protocols import Params
 from rlhfjax.reports.console import progress, say
-from rlhfjax.runs.generate import GenerateSettings, load_model, sample_batch
+from rlhfjax.runs.generate import GenerateSettings, Generator
 from rlhfjax.runs.origins import prepare_with_origins
 from rlhfjax.runs.text import decode_rollout
 from rlhfjax.sections import section
@@ -56,17 +53,19 @@ class GenerateFileSettings(DataOptions, GenerateSettings):
 def generate_file(s: GenerateFileSettings) -> None:
     """Each batch is on disk before the next is drawn."""
     assert s.data is not None and s.out is not None
-    path, options = Path(s.out).expanduser(), section(s, DataOptions)
+    path = Path(s.out).expanduser()
     require(
         not is_address(s.out), f"--out {s.out} grows batch by batch, so it must be on a disk. Upload it afterwards."
     )
     require(path.suffix.lower() in (".jsonl", ".ndjson"), f"--out {s.out} gets lines of JSON. End its name in .jsonl.")
     require(not (path.exists() and path.stat().st_size), f"--out {s.out} exists. Remove it, or choose another name.")
-    model, params = load_model(s)
-    encoder = PromptEncoder(model.tokenizer, Renderer.for_data(model.tokenizer, s), sys.maxsize, chat=s.chat)
+    generator = Generator(s)
+    model, options = generator.model, section(generator.settings, DataOptions)
+    encoder = PromptEncoder(model.tokenizer, generator.renderer, sys.maxsize, chat=bool(options.chat))
     table, origins = prepare_with_origins(s.data, encoder, options, SPLITS)
-    _check_rows(s, records(s.data, options, SPLITS), table, origins, model.network.max_positions)
-    check_fits(model.network, s, int(table.column("length").max()))
+    generator.leave_room_for(longest := int(table.column("length").max()))
+    _check_rows(generator.settings, records(s.data, options, SPLITS), table, origins, model.network.max_positions)
+    check_fits(model.network, generator.settings, longest)
     say(table.summary.replace("; for the reward: ", "; also kept: ", 1))
 
     total, written = len(table) * s.samples, 0
@@ -74,7 +73,7 @@ def generate_file(s: GenerateFileSettings) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file, progress("generate", 0, math.ceil(total / s.batch_size)) as advance:
-            for responses in _responses(s, model, params, table):
+            for responses in _responses(generator, table):
                 lines = [
                     row | dict(zip(s.added_columns, (*response, sample), strict=False))
                     for response, (row, sample) in zip(responses, islice(rows, len(responses)), strict=True)
@@ -99,7 +98,7 @@ def _check_rows(
             index < len(origins) and origins[index] == index, f"{where}: the prompt gives no tokens. Remove the row."
         )
         require(
-            lengths[index] + s.max_new_tokens <= positions,
+            lengths[index] + (s.max_new_tokens or 0) <= positions,
             f"{where}: a prompt of {lengths[index]} tokens and a response of {s.max_new_tokens} pass the model's "
             f"{positions} positions. Lower --max-new-tokens, or shorten the prompt.",
         )
@@ -107,10 +106,9 @@ def _check_rows(
         require(not taken, f"{where}: the response would replace the column {taken!r}. Choose an --out-column.")
 
 
-def _responses(
-    s: GenerateFileSettings, model: Pretrained[Any], params: Params, table: Table
-) -> Iterator[list[tuple[str, bool]]]:
+def _responses(generator: Generator, table: Table) -> Iterator[list[tuple[str, bool]]]:
     """For each batch, the texts and whether each ended. They are those that --prompt gives for the same prompts."""
+    s = generator.settings
     total, lengths = len(table) * s.samples, table.column("length")
     size = min(s.batch_size, total)
     widths = prompt_widths(lengths, max(size // s.samples, 1), s.max_new_tokens)
@@ -118,8 +116,8 @@ def _responses(
         indices = np.minimum(start + np.arange(size), total - 1)
         rows = indices // s.samples
         width = next(width for width in widths if width >= lengths[rows].max())
-        sampled = sample_batch(s, model, params, table.take(rows)["tokens"], indices, width)
-        texts = decode_rollout(model.tokenizer, sampled)[1]
+        sampled = generator.sample(table.take(rows)["tokens"], indices, width)
+        texts = decode_rollout(generator.model.tokenizer, sampled)[1]
         yield list(zip(texts, sampled.ended.tolist(), strict=True))[: total - start]
 
 

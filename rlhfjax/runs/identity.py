@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from rlhfjax.errors import flag
+from rlhfjax.locations import is_same_place
 from rlhfjax.parallel.hosts import HostOptions
+from rlhfjax.recipes.best import Best
 from rlhfjax.recipes.online import EvalSampling
 from rlhfjax.recipes.settings import MonitoringOptions, RunSettings
 from rlhfjax.reports.logs import FORMAT
+from rlhfjax.runs.migration import Config
 from rlhfjax.user_code import CODE_SUFFIX
-
-Config = dict[str, Any]
 
 MOVABLE_SETTINGS = {"model", "reference", "critic", "data", "eval_data", "chat_template", "out", "branch_from"}
 """Names of files, which may differ between hosts and starts. Their digests are compared instead."""
@@ -23,8 +24,13 @@ FREE_SETTINGS |= {"precompute_reference", "token_kl", "preset", "reward_timeout"
 FREE_SETTINGS |= {"deterministic"}
 FREE_SETTINGS |= {x.name for kind in (HostOptions, MonitoringOptions, EvalSampling) for x in dataclasses.fields(kind)}
 CODE_SETTINGS = ("reward", "loss", "advantages", "tools", "environment")
-DATA_RULES = 2
-"""Raised whenever a file that was accepted before can give other tokens."""
+OPEN_SETTINGS = {"chat", "max_new_tokens", "max_prompt_tokens", "max_observation_tokens", "max_length", "reward_text"}
+OPEN_SETTINGS |= {"decay_all_weights", "scale_by_weights"}
+"""Where they are not given, a run that resumes or branches has them as they were recorded."""
+READ_ANEW = (
+    ". If that file is unchanged, the release that started this run read some of its rows wrongly, as CHANGELOG.md "
+    "lists, and the run cannot resume on other tokens. It still exports, and --branch-from goes on with the right ones"
+)
 
 
 def _describe(value: Any) -> str:
@@ -41,7 +47,6 @@ def _as_json(values: dict[str, Any]) -> dict[str, Any]:
 def new_config(settings: RunSettings) -> Config:
     return {
         "rlhfjax_format": FORMAT,
-        "data_rules": DATA_RULES,
         "id": uuid.uuid4().hex[:12],
         "command": settings.command,
         "settings": _as_json(vars(settings)),
@@ -57,25 +62,20 @@ def holds_python_objects(config: Config) -> bool:
 
 
 def with_added_settings(stored: Config, kind: type[RunSettings]) -> Config:
-    """A setting that the run's release did not have yet stood at its default; but reward models read stripped text."""
-    added = _as_json({field.name: field.default for field in dataclasses.fields(kind)})
-    added |= {"reward_text": "stripped"} if "reward_text" in added else {}
-    return stored | {"settings": added | stored["settings"]}
+    """A setting that a run did not record stood at its default."""
+    defaults = _as_json({field.name: field.default for field in dataclasses.fields(kind)})
+    return stored | {"settings": defaults | stored["settings"]}
 
 
 def kept_settings(stored: Config, config: Config) -> dict[str, Any]:
-    """Those that are left to be chosen, and so stay as the run had them."""
-    is_open = stored["command"] == config["command"] and config["settings"].get("reward_text", "") is None
-    return {"reward_text": stored["settings"]["reward_text"]} if is_open else {}
-
-
-def earlier_digests(stored: Config, config: Config, data_may_read_differently: bool) -> dict[str, str]:
-    """What the run's checkpoints are labelled with, where the same file now gives other tokens than at its start."""
-    is_same_file = Path(str(stored["settings"]["data"])).name == Path(str(config["settings"]["data"])).name
-    has_other_tokens = stored["digests"].get("data") != config["digests"].get("data")
-    if data_may_read_differently and stored.get("data_rules", 1) < DATA_RULES and is_same_file and has_other_tokens:
-        return {"data": stored["digests"]["data"]} | stored.get("earlier_digests", {})
-    return stored.get("earlier_digests", {})
+    """Those that `config` leaves open, as the run recorded them."""
+    given, recorded = config["settings"], stored["settings"]
+    if stored["command"] != config["command"]:
+        return {}
+    names = OPEN_SETTINGS - ({"reward_text"} if given.get("reward") != recorded.get("reward") else set())
+    kept = {name: recorded[name] for name in names & given.keys() & recorded.keys() if given[name] is None}
+    is_same_best = recorded.get("keep_best") and Best.of(recorded["keep_best"]).metric == given["keep_best"]
+    return kept | ({"keep_best": recorded["keep_best"]} if is_same_best else {})
 
 
 def shared_by_hosts(config: Config) -> str:
@@ -91,7 +91,7 @@ def differences(stored: Config, config: Config) -> Iterator[str]:
     before = stored["settings"]
     for name, value in config["settings"].items():
         is_added_or_dropped = name in ("reference", "critic") and bool(before[name]) != bool(value)
-        is_other_parent = name == "branch_from" and not is_same_parent(before[name], value)
+        is_other_parent = name == "branch_from" and not is_same_place(before[name], value)
         if (
             is_added_or_dropped
             or is_other_parent
@@ -99,31 +99,17 @@ def differences(stored: Config, config: Config) -> Iterator[str]:
         ):
             yield f"its {flag(name)} is {before[name]}, not {value}"
     for name, digest in config["digests"].items():
-        may_differ = name.endswith(CODE_SUFFIX) or (name == "data" and _is_read_anew(stored, config))
-        if not may_differ and stored["digests"].get(name, digest) != digest:
-            yield f"its {flag(name)}, {stored['settings'][name]}, had other contents"
-
-
-def is_same_parent(one: str | None, other: str | None) -> bool:
-    """Whether two values of --branch-from differ at most as run, run/ and ./run do."""
-    return one == other or (one is not None and other is not None and Path(one).absolute() == Path(other).absolute())
-
-
-def _is_read_anew(stored: Config, config: Config) -> bool:
-    return config.get("earlier_digests", {}) != stored.get("earlier_digests", {})
+        if not name.endswith(CODE_SUFFIX) and stored["digests"].get(name, digest) != digest:
+            is_read_anew = name == "data" and "migrated_from" in stored
+            yield f"its {flag(name)}, {before[name]}, had other contents{READ_ANEW if is_read_anew else ''}"
 
 
 def changes_to_note(stored: Config, config: Config, step: int, steps: int) -> Iterator[str]:
     """Those with which a run may resume at `step`, though it then differs from an unbroken one."""
-    for name in sorted(stored["digests"].keys() | config["digests"].keys()):
-        if name.endswith(CODE_SUFFIX) and stored["digests"].get(name) != config["digests"].get(name):
+    for name, digest in sorted(stored["digests"].items()):
+        if name.endswith(CODE_SUFFIX) and digest != config["digests"].get(name):
             owner = name.removesuffix(CODE_SUFFIX).replace("advantages", "advantage function")
             yield f"The {owner}'s code has changed: steps before {step} used the old code."
-    if _is_read_anew(stored, config):
-        yield (
-            f"--data gives other tokens than in steps before {step}. An earlier release started this run, and read "
-            "some conversations and tables differently; the summary above shows how they are read now."
-        )
     before, now = stored["settings"], config["settings"]
     if now["schedule"] != "constant" and any(before[name] != now[name] for name in ("steps", "epochs")):
         yield f"The {now['schedule']} schedule now falls over {steps} steps, so the rate jumps."

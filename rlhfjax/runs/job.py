@@ -1,5 +1,6 @@
 """A recipe with its models, data and optimiser: what the host loop drives."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -10,20 +11,24 @@ import jax
 from rlhfjax.algorithms import TrainState
 from rlhfjax.algorithms.state import Metrics
 from rlhfjax.data.reading.columns import DataOptions
-from rlhfjax.data.reading.sources import EVAL_SPLITS, source_name
+from rlhfjax.data.reading.sources import EVAL_SPLITS
 from rlhfjax.data.tokenizing.table import Encoder, prepare
+from rlhfjax.errors import flag
 from rlhfjax.hub import export_adapter, export_model
 from rlhfjax.models import init_lora, place_weights
 from rlhfjax.models.lora import overlay
 from rlhfjax.parallel.devices import Devices
 from rlhfjax.parallel.digests import arrays_digest
+from rlhfjax.plan.lengths import token_counts
 from rlhfjax.protocols import Classifier, Params
-from rlhfjax.recipes.loading import ModelOptions, check_one_vocabulary, checkpoint_loader, init_arguments
+from rlhfjax.recipes.defaults import ending_turns, uses_chat
+from rlhfjax.recipes.loading import ModelOptions, Models, check_one_vocabulary, checkpoint_loader, init_arguments
 from rlhfjax.recipes.optimizer import make_optimizer, make_schedule
 from rlhfjax.recipes.recipe import Recipe, with_functions
 from rlhfjax.recipes.settings import RunSettings
 from rlhfjax.reports.console import say
 from rlhfjax.runs.machine import describe
+from rlhfjax.runs.memory import sizes_that_fit
 from rlhfjax.runs.phases import Stopwatch
 from rlhfjax.runs.saved_models import with_checkpoints
 from rlhfjax.sections import section
@@ -54,6 +59,30 @@ class Job(ABC):
         check_one_vocabulary(self.models)
         self.model = self.models["model"][0]
         self.digests |= {role: arrays_digest(weights) for role, (_, weights) in self.models.items()}
+        self.chosen: Record = {}
+        """The settings that were left open, as the model, the data and the memory decide them."""
+        # A student stops where its teacher would.
+        self._ends = self.models["reference"][0].eos_tokens if getattr(settings, "distils", False) else ()
+        self.choose(chat=uses_chat(settings, self.model.tokenizer, (*self.model.eos_tokens, *self._ends)))
+        self._loaded, self.model = self.model, ending_turns(self.model, settings, self._ends)
+        self.models["model"] = self.model, self.models["model"][1]
+
+    @property
+    def loaded_models(self) -> Models:
+        return self.models | {"model": (self._loaded, self.models["model"][1])}
+
+    def choose(self, **values: Any) -> None:
+        self.chosen |= {name: value for name, value in values.items() if getattr(self.settings, name) is None}
+        self.settings = dataclasses.replace(self.settings, **self.chosen)
+
+    def fit_to_memory(self) -> None:
+        longest = max(int(token_counts(table).max()) for table in self.tables.values())
+        self.choose(**sizes_that_fit(self.settings, self.models, self.devices, longest))
+        flags = (
+            f"{flag(name)} {x}" if name != "chat" else "--chat" if x else "--no-chat" for name, x in self.chosen.items()
+        )
+        if self.chosen:
+            say(f"Chosen for this model, data and memory: {' '.join(flags)}")
 
     def read_data(self, encoder: Encoder) -> None:
         s, options = self.settings, section(self.settings, DataOptions)
@@ -63,8 +92,6 @@ class Job(ABC):
         for table in self.tables.values():
             say(table.summary)
         self.steps, self.digests["data"] = s.total_steps(len(self.tables["train"])), self.tables["train"].digest
-        is_table = any(suffix in source_name(s.data).lower() for suffix in (".csv", ".tsv"))
-        self.data_may_read_differently = is_table or self.tables["train"].has_conversations
 
     def make_algorithm(self, s: RunSettings) -> None:
         self.schedule = make_schedule(s.optimizer_options, self.steps, s.updates_per_step)
@@ -116,12 +143,14 @@ class Job(ABC):
         """What writes each folder of the result. The value head lies beside the network that it reads."""
         params, value_head = self.frozen.under(state.params["model"]), state.params.get("value_head")
         writers: dict[str, Callable[[str], None]] = {}
+        # A model that was trained on conversations leaves as a chat model.
+        model = self.model if self.tables["train"].has_conversations or self._ends else self._loaded
         if self.settings.lora_rank:
-            writers["adapter"] = partial(export_adapter, model=self.model, params=params)
+            writers["adapter"] = partial(export_adapter, model=model, params=params)
         if "critic" in state.params:
             critic, weights = self.models["critic"][0], overlay(self.frozen.critic_base, state.params["critic"])
             if isinstance(critic.network, Classifier):
                 weights = weights | {"score": {"kernel": value_head["kernel"][:, None]}}
             writers["critic"] = partial(export_model, model=critic, params=weights, value_head=value_head)
             value_head = None
-        return writers | {"model": partial(export_model, model=self.model, params=params, value_head=value_head)}
+        return writers | {"model": partial(export_model, model=model, params=params, value_head=value_head)}

@@ -43,6 +43,7 @@ class Journal:
         self._saved: Counter[bool] = Counter()
         self._recent: deque[Record] = deque(maxlen=20)
         self._baseline: Record = {}
+        self._is_checked = False
         for line in folder.each_line():
             self._health.see(line)
 
@@ -51,7 +52,8 @@ class Journal:
         logged = line | (self._baseline if line["step"] == 0 else {})
         self._folder.log(logged, result.samples())
         self._track(line["step"], logged)
-        if not self._recent and (verdict := self._job.self_check(line)):
+        if not self._is_checked and (verdict := self._job.self_check(line)):
+            self._is_checked = True
             say(verdict)
         for diagnosis in self._health.see(logged):
             remedy = f" {self._way_back()}" if diagnosis in self._health.collapses else ""
@@ -64,7 +66,8 @@ class Journal:
 
     def save(self, state: Any, line: Record) -> None:
         self._folder.flush()
-        sound_steps = self._health.steps_to_keep(is_finished=int(state.step) == self._job.steps)
+        is_finished = int(state.step) == self._job.steps and bool(are_finite(state.params))
+        sound_steps = self._health.steps_to_keep(is_finished)
         self._checkpoints.save(state, line, hosts.from_leader(sound_steps))
 
     @property

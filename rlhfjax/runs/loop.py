@@ -1,8 +1,9 @@
 """The one host loop: step, log, checkpoint, evaluate, export."""
 
+import dataclasses
 import math
 import threading
-from contextlib import nullcontext
+from contextlib import chdir, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,15 +11,13 @@ import jax
 import numpy as np
 
 from rlhfjax.errors import UserError, require
-from rlhfjax.locations import locate
 from rlhfjax.parallel import hosts
 from rlhfjax.recipes.online import OnlineSettings
-from rlhfjax.recipes.settings import MonitoringOptions
 from rlhfjax.reports.console import progress, say
 from rlhfjax.reports.report import write_report
 from rlhfjax.reports.trackers import check_installed, tracking
 from rlhfjax.runs.branches import Parent
-from rlhfjax.runs.checkpoints import Checkpoints, names_checkpoint
+from rlhfjax.runs.checkpoints import Checkpoints
 from rlhfjax.runs.compilation_cache import enable_compilation_cache
 from rlhfjax.runs.evaluation.baseline import before_and_after, record_conditions
 from rlhfjax.runs.interrupts import deferred_interrupt
@@ -29,8 +28,8 @@ from rlhfjax.runs.offline import OfflineJob
 from rlhfjax.runs.online import OnlineJob
 from rlhfjax.runs.phases import Stopwatch, profiled
 from rlhfjax.runs.run_folder import RunFolder
-from rlhfjax.runs.saved_models import with_adapter_rank
-from rlhfjax.sections import section
+from rlhfjax.runs.saved_models import SavedModel, with_adapter_rank
+from rlhfjax.runs.starting_weights import kept_copies, missing_copies
 
 
 class Stopped(KeyboardInterrupt):
@@ -46,28 +45,43 @@ def run(recipe: Any, settings: Any) -> list[Record]:
         make_deterministic()
     hosts.join(settings)
     check_installed(settings.log_with)
-    folder = RunFolder(with_adapter_rank(settings))
-    settings = folder.settings
+    copies = kept_copies(settings)
+    model = SavedModel(copies.get("model", settings.model))
+    settings = with_adapter_rank(settings, model)
+    folder = RunFolder(settings)
+    capped = {"max_length": min(x, model.positions)} if (x := folder.kept.get("max_length")) else {}
+    s = dataclasses.replace(settings, **folder.kept | capped | copies)
+    require(
+        not s.best or s.best.sign,
+        f"--keep-best {s.keep_best}: say which way is better, as {s.keep_best}:min or {s.keep_best}:max.",
+    )
     enable_compilation_cache()
-    with explaining_out_of_memory(settings):
-        job = OnlineJob(recipe, settings) if isinstance(settings, OnlineSettings) else OfflineJob(recipe, settings)
-        is_new_branch = settings.branch_from is not None and not folder.has_checkpoints()
-        parent = Parent(settings, folder.config | {"digests": job.digests}, job.steps) if is_new_branch else None
-        with folder.claimed(job.digests, job.data_may_read_differently) as digests:
+    # A user's function may leave the folder that the caller's paths are relative to.
+    with explaining_out_of_memory(s), chdir("."):
+        job = OnlineJob(recipe, s) if isinstance(s, OnlineSettings) else OfflineJob(recipe, s)
+        folder.record_choices(job.chosen, job.tables["train"].has_conversations)
+        is_new_branch = s.branch_from is not None and not folder.has_checkpoints()
+        parent = Parent(s, folder.config | {"digests": job.digests}, job.steps) if is_new_branch else None
+        with folder.claimed(job.digests) as digests:
+            folder.config["settings"] |= capped
+            _copy_starting_weights(folder, settings, job)
             return _run_in(folder, job, digests, parent)
+
+
+def _copy_starting_weights(folder: RunFolder, settings: Any, job: Job) -> None:
+    for name, write in missing_copies(settings, job.loaded_models).items():
+        folder.export(name, write)
 
 
 def _run_in(folder: RunFolder, job: Job, digests: dict[str, str], parent: Parent | None) -> list[Record]:
     s, state = job.settings, job.fresh_state()
-    checkpoints = Checkpoints(folder.checkpoints, section(s, MonitoringOptions), digests, state)
+    checkpoints = Checkpoints(folder.checkpoints, s.keep_checkpoints, s.best, digests, state)
     state = checkpoints.restore(state) if folder.has_checkpoints() else state
     if s.branch_from is not None and int(state.step) == 0:
         parent = parent or Parent(s, folder.config, job.steps)  # its first checkpoint was never finished
         state = parent.restore(state)
         folder.inherit(parent)
         say(parent.summary)
-    if int(state.step) == 0 and names_checkpoint(locate(s.model)):
-        say(f"Resuming or exporting this run needs {s.model}, which its own run may rotate away. Keep or export it.")
     conditions = None if s.eval_data is None else job.evaluation_conditions()
     notes = record_conditions(folder, int(state.step), conditions if int(state.step) <= job.steps else None)
     for note in folder.resume(int(state.step), job.steps) + notes:
@@ -89,12 +103,13 @@ def _run_in(folder: RunFolder, job: Job, digests: dict[str, str], parent: Parent
                 _report(folder)
                 raise UserError(ruin)
             for name, write in job.exports(state).items():
-                folder.export(name, write)
+                folder.export(name, write, job.steps)
         if is_unevaluated and isinstance(job, OnlineJob):
             journal.evaluate(state)
-    if s.keep_best:
-        say(f"--keep-best: {s.keep_best} was best at step {checkpoints.best_step - 1}.")
-        folder.export("best", job.exports(checkpoints.restore(state, checkpoints.best_step))["model"])
+    if s.best:
+        best_step = checkpoints.best_step
+        say(f"--keep-best: {s.best.metric} was best at step {best_step - 1}.")
+        folder.export("best", job.exports(checkpoints.restore(state, best_step))["model"], best_step)
     _report(folder)
     lines = list(folder.each_line())
     where = f"The model is in {folder.name}/model, and its curves in {folder.name}/report.html."
@@ -150,6 +165,10 @@ def _train(
                 non_finite = 0 if math.isfinite(line["loss"]) else non_finite + 1
                 is_due = ((step + 1) % s.checkpoint_every == 0 and not non_finite) or step + 1 == job.steps
                 evaluates = (s.eval_every and (step + 1) % s.eval_every == 0) or (is_due and s.best_is_held_out)
+                # A held-out loss alone can show what the last update did, and so whether an earlier checkpoint stays.
+                evaluates = evaluates or (
+                    step + 1 == job.steps and s.eval_data is not None and isinstance(job, OfflineJob)
+                )
                 if step == start or non_finite or is_due or evaluates:  # otherwise while the next step runs
                     log()
                 advance(figures(line, job.recipe.headline))
@@ -157,9 +176,9 @@ def _train(
                     raise UserError(journal.ruin(state))
                 if evaluates:
                     line = line | journal.evaluate(state)
-                if s.keep_best and (is_due or not s.best_is_held_out):
-                    require(s.keep_best in line, f"--keep-best {s.keep_best} is none of: {', '.join(line)}.")
-                if is_due:
+                if s.best and (evaluates or not s.best_is_held_out):
+                    require(s.best.metric in line, f"--keep-best {s.keep_best} is none of: {', '.join(line)}.")
+                if is_due or (evaluates and s.best_is_held_out and checkpoints.is_best_yet(line)):
                     journal.save(state, line)
     except BaseException as error:
         if jax.process_count() == 1 or isinstance(error, UserError | Stopped):  # else the hosts are out of step

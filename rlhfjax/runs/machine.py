@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -69,13 +69,18 @@ def explaining_out_of_memory(settings: Any) -> Iterator[None]:
         if isinstance(error, UserError) or not (is_full or isinstance(error, MemoryError)):
             raise
         raise UserError(
-            f"Out of memory ({first_line(error)[:200].rstrip('.')}). {_memory_remedies(settings)}"
+            f"Out of memory ({first_line(error)[:200].rstrip('.')}). {memory_remedies(settings)}"
         ) from error
 
 
-def _memory_remedies(settings: Any) -> str:
+def memory_remedies(settings: Any, at_their_least: Container[str] = ()) -> str:
     given = vars(settings)
-    sizes = [flag(name) for name in ("microbatch_size", "rollout_slots") if name in given] or ["--batch-size"]
+    sizes = [
+        flag(name) for name in ("microbatch_size", "rollout_slots") if name in given and name not in at_their_least
+    ]
+    if at_their_least or not sizes:
+        lengths = ("max_length", "max_new_tokens") if at_their_least else ()
+        sizes += ["--batch-size", *(flag(name) for name in lengths if name in given)]
     additions = {
         "--remat": "remat" in given and not (given["remat"] or given["remat_policy"]),
         "--dtype bfloat16": given.get("dtype") == "float32" and "batch_size" in given,

@@ -20,12 +20,16 @@ from rlhfjax.runs.phases import Stopwatch
 
 
 class OfflineJob(Job):
+    settings: OfflineSettings
+
     def __init__(self, recipe: OfflineRecipe, s: OfflineSettings) -> None:
         super().__init__(recipe, s)
+        s = self.settings
         tokenizer, max_length = self.model.tokenizer, s.longest_sequence(self.model.network.max_positions)
         encoder = make_encoder(recipe, s, tokenizer, Renderer.for_data(tokenizer, s), max_length)
         self.read_data(encoder)
-        groups = self.devices.row_shards * s.batch_size // (s.microbatch_size or s.batch_size)
+        self.fit_to_memory()
+        groups = self.devices.row_shards * s.batch_size // (self.settings.microbatch_size or s.batch_size)
         self._batches = {
             name: Batches(table, encoder, s.batch_size, groups, s.seed, recipe.has_mismatched)
             for name, table in self.tables.items()

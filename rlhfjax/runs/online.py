@@ -17,6 +17,7 @@ from rlhfjax.errors import require
 from rlhfjax.generation.sampling import Sampling, check_fits, check_positions
 from rlhfjax.parallel import to_host
 from rlhfjax.parallel.hosts import all_gather_hosts, all_gather_texts
+from rlhfjax.recipes.defaults import response_tokens
 from rlhfjax.recipes.online import EvalSampling, OnlineSettings
 from rlhfjax.recipes.recipe import Recipe
 from rlhfjax.rewards.responses import Scores, mean_where_scored
@@ -32,6 +33,8 @@ from rlhfjax.sections import section
 
 # Every line has these. They are null without a value function, a reference or a clip.
 ALWAYS_LOGGED = ("value_loss", "explained_variance", "kl", "kl_stderr", "kl_exact", "ref_logprob", "clipfrac")
+KNOWN_WITHOUT_SCORES = ("loss", "grad_norm", "updates", "skipped", "kl_coef", "start_ratio_error")
+"""The other metrics are means over the scored responses."""
 
 
 class Scored(NamedTuple):
@@ -48,6 +51,7 @@ class OnlineJob(Job):
         remedy = "Give a --reward; or, to distil another model, a --reference."
         require(s.reward or s.reference or s.environment, remedy)
         super().__init__(recipe, s)
+        s = self.settings
         self._task, self._own = Task(s, self.model, self.devices), self.devices.own_rows(s.batch_size)
         require(self._task.has_rewards or s.reference, f"--environment has no step and no get_reward. {remedy}")
         require(
@@ -56,16 +60,21 @@ class OnlineJob(Job):
         )
         self.read_data(self._task.encoder)
         self._lengths = {name: table.column("length") for name, table in self.tables.items()}
+        widest = max(int(lengths.max()) for lengths in self._lengths.values())
+        positions = min(model.network.max_positions for model, _ in self.models.values())
+        self.choose(max_new_tokens=response_tokens(s, positions, widest))
+        s = self.settings
         self._widths = {
             name: prompt_widths(lengths, s.batch_size // s.responses_per_prompt, s.max_new_tokens)
             for name, lengths in self._lengths.items()
         }
-        widest = max(widths[-1] for widths in self._widths.values())
         check_fits(self.model.network, s, widest)
         for role, (model, _) in self.models.items():
             check_positions(model.network.max_positions, s, widest, role)
         self.digests |= self._task.load_rewards()
-        self.make_algorithm(self.settings)
+        self.fit_to_memory()
+        s = self.settings
+        self.make_algorithm(s)
         self._play = self._task.responder(section(s, Sampling), s.responses_per_prompt, with_entropy=s.no_reference)
         if "eval" in self.tables:
             self._held_out = HeldOutPrompts(s, self._task, self.model, self.devices, self.tables["eval"])
@@ -103,16 +112,21 @@ class OnlineJob(Job):
         rollout, scores, episodes = scored
         is_scored = ~np.isnan(scores.values)
         counts |= {name: mean_where_scored(x) for name, x in scores.figures.items()} | {"unscored": (~is_scored).sum()}
+        trained = rollout
         if not is_scored.all():
-            rollout = rollout.replace(mask=to_host(rollout.mask) & is_scored[own, None])
+            lengths, mask = to_host((rollout.lengths, rollout.mask))
+            trained = rollout.replace(lengths=lengths, mask=mask).without_rows(~is_scored[own])
         values = np.nan_to_num(scores.values[own])
         if answered.played and not batch[1:]:  # dynamic sampling is GRPO's, which reads only a row's sum
             values = _on_turns(values, answered.played, s.max_new_tokens)
-        state, metrics = self.algorithm.train_step(state, self.frozen, rollout, values, *measured)
+        state, metrics = self.algorithm.train_step(state, self.frozen, trained, values, *measured)
         rollout, token_kl = rollout.replace(hidden=None), metrics.pop("token_kl", None)
         samples = partial(sample_records, self.model.tokenizer, rollout, own, scores, episodes, token_kl)
         nulls: Record = dict.fromkeys(ALWAYS_LOGGED, np.float32("nan"))
-        return state, StepResult(nulls | metrics | counts, {"rollout": rollout, "scores": values}, samples)
+        if not is_scored.any():
+            metrics = {name: x if name in KNOWN_WITHOUT_SCORES else np.float32("nan") for name, x in metrics.items()}
+        given = {"rollout": trained.replace(hidden=None), "scores": values}
+        return state, StepResult(nulls | metrics | counts, given, samples)
 
     def tokens(self, line: Record) -> float:
         return float(line["response_length"] * self.settings.batch_size)

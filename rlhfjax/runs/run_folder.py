@@ -1,6 +1,5 @@
 """The folder of a run: claiming it, and writing its logs and results."""
 
-import dataclasses
 import errno
 import json
 import os
@@ -17,7 +16,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rlhfjax.errors import UserError, first_line, flag, require
-from rlhfjax.locations import as_os_error, is_address
+from rlhfjax.hub.files import is_export, move_export
+from rlhfjax.locations import as_os_error, is_address, locate
 from rlhfjax.parallel.hosts import all_gather_texts, fail_together, from_leader, is_leader
 from rlhfjax.recipes.settings import RunSettings
 from rlhfjax.reports.console import complain
@@ -30,14 +30,22 @@ from rlhfjax.reports.logs import (
     each_line,
     json_line,
     lines_from_end,
-    read_config,
 )
 from rlhfjax.runs import identity
-from rlhfjax.runs.branches import Parent
+from rlhfjax.runs.branches import Parent, parent_folder
 from rlhfjax.runs.bucket import Bucket
+from rlhfjax.runs.migration import open_run
+from rlhfjax.runs.starting_weights import PREFIX, ROLES
 
 LOCK = ".lock"
 SIDE_FOLDERS = ("tensorboard", "wandb", "profile")
+WRITTEN_BEFORE_CONFIG = {
+    LOCK,
+    f"{CONFIG}.partial",
+    *(PREFIX + role + end for role in ROLES for end in ("", ".partial")),
+}
+LASTING = ("exported", "earlier_digests")
+"""Of a config, what each start takes over from the last. Checkpoints may be labelled with the earlier digests."""
 
 
 def _replace(path: Path, text: str) -> None:
@@ -53,20 +61,20 @@ class RunFolder:
     """
 
     def __init__(self, settings: RunSettings) -> None:
-        self.path, self._bucket = Path(settings.out).expanduser(), None
-        self.name, self.checkpoints = str(self.path), str(self.path.absolute() / "checkpoints")
+        self.name, self._bucket = str(Path(settings.out).expanduser()), None
+        self.path = Path(self.name).absolute()  # a user's function may change the working directory
+        self.checkpoints = str(self.path / "checkpoints")
         if is_address(settings.out):
             self._copy = tempfile.TemporaryDirectory(prefix="rlhfjax-")
             self.path, self.name = Path(self._copy.name), str(settings.out).rstrip("/")
             self._bucket = Bucket(self.name, self.path)
             self.checkpoints = f"{self.name.removeprefix('file://')}/checkpoints"
         self.config, self._kind = identity.new_config(settings), type(settings)
-        self._data_may_read_differently, self._kept = False, dict[str, Any]()
+        self.kept: dict[str, Any] = {}
+        """The settings that were left open, and that the run or its parent has recorded."""
         self._by_leader(self._check)
-        kept = from_leader(self._kept)
-        self.config["settings"] |= kept
-        self.settings = dataclasses.replace(settings, **kept)
-        """Those given, but for any that are left open and that a resumed run has chosen already."""
+        self.kept = from_leader(self.kept)
+        self.config["settings"] |= self.kept
 
     def _by_leader(self, action: Callable[[], object]) -> None:
         with fail_together():
@@ -89,26 +97,30 @@ class RunFolder:
         if self._bucket:
             self._bucket.download(CONFIG, METRICS)
         require(self.path.is_dir() or not self.path.exists(), f"--out {self.name} is a file. Choose a folder.")
-        stored = read_config(self.path)
+        stored = open_run(self.path)
         if stored is None:
-            names = self._names() - {LOCK, CONFIG + ".partial"}
+            names = self._names() - WRITTEN_BEFORE_CONFIG
             require(not names, f"--out {self.name} holds files that are not a run's. Choose a new or empty folder.")
-        elif any(self.each_line()) or self._names("checkpoints") or self._names("model"):
+        if stored and (any(self.each_line()) or self._names("checkpoints") or self._names("model")):
             stored = identity.with_added_settings({"settings": {}, "digests": {}} | stored, self._kind)
-            self._kept = identity.kept_settings(stored, self.config)
-            self.config["settings"] |= self._kept
-            if earlier := identity.earlier_digests(stored, self.config, self._data_may_read_differently):
-                self.config["earlier_digests"] = earlier
+            self._keep(stored)
+            self.config |= {name: stored[name] for name in LASTING if name in stored}
             differences = "; ".join(identity.differences(stored, self.config))
             require(
                 not differences,
                 f"--out {self.name} holds a different run ({differences}). Choose another folder, or match that run.",
             )
+        elif parent := self.config["settings"]["branch_from"]:
+            self._keep(parent_folder(parent)[1])
+
+    def _keep(self, stored: identity.Config) -> None:
+        self.kept |= identity.kept_settings(stored, self.config)
+        self.config["settings"] |= self.kept
 
     @contextmanager
-    def claimed(self, digests: dict[str, str], data_may_read_differently: bool) -> Iterator[dict[str, str]]:
+    def claimed(self, digests: dict[str, str]) -> Iterator[dict[str, str]]:
         """Holds the folder against other runs, and names it in a failure to write. Yields its checkpoints' digests."""
-        self.config["digests"], self._data_may_read_differently = digests, data_may_read_differently
+        self.config["digests"] = digests
         for name, digest in digests.items():
             require(
                 len(set(all_gather_texts(digest))) == 1, f"The hosts were given different contents as {flag(name)}."
@@ -156,6 +168,11 @@ class RunFolder:
             self._by_leader(marker.unlink)
             require("False" not in seen, f"Not every host sees --out {self.name}. Use shared storage, or gs://.")
 
+    def record_choices(self, chosen: dict[str, Any], has_conversations: bool) -> None:
+        self.config["settings"] |= chosen
+        self.config["chosen_for_memory"] = sorted(chosen.keys() & identity.FREE_SETTINGS)
+        self.config["has_conversations"] = has_conversations
+
     def has_checkpoints(self) -> bool:
         return bool(from_leader(is_leader() and bool(self._names("checkpoints"))))
 
@@ -190,7 +207,7 @@ class RunFolder:
         notes = []
         if step and self._names("checkpoints"):
             notes.append(f"Resuming at step {step}." if step < steps else f"This run has its {step} steps already.")
-        if step and (stored := read_config(self.path)):
+        if step and (stored := open_run(self.path)):
             self.config |= {name: stored[name] for name in ("id", "new_objective_at") if name in stored}
             notes += identity.changes_to_note(stored, self.config, step, steps)
         last = next((line["step"] for _, _, line in lines_from_end(self.path / METRICS)), -1)
@@ -232,25 +249,45 @@ class RunFolder:
 
         self._by_leader(make_durable)
 
-    def export(self, name: str, write: Callable[[str], object]) -> None:
-        """Into a bucket it goes straight, since it may be larger than the disk."""
-        if (bucket := self._bucket) is None:
-            return self.publish(name, lambda path: write(str(path)))
-        self._by_leader(lambda: bucket.remove(name))
+    def export(self, name: str, write: Callable[[str], object], step: int | None = None) -> None:
+        """Writes the folder `name`, unless it holds that step's weights already. Other files in it stay.
+
+        Into a bucket it goes straight, since it may be larger than the disk.
+        """
+        home, draft = str(self.checkpoints.removesuffix("/checkpoints")), f"{name}.partial"
+        exported = self.config.setdefault("exported", {})
+        if from_leader(
+            is_leader() and step is not None and exported.get(name) == step and is_export(locate(home) / name)
+        ):
+            return
+
+        def remove_draft() -> None:
+            self._bucket.remove(draft) if self._bucket else shutil.rmtree(self.path / draft, ignore_errors=True)
+
+        def replace() -> None:
+            if self._bucket:
+                self._bucket.lease.check()
+            move_export(locate(home) / draft, locate(home) / name)
+            remove_draft()
+            if step is not None:
+                exported[name] = step
+                _replace(self.path / CONFIG, json.dumps(self.config, indent=2) + "\n")
+
+        self._by_leader(remove_draft)
         with fail_together(), as_os_error():
-            write(f"{self.name}/{name}")
+            write(f"{home}/{draft}")
+        self._by_leader(replace)
 
     def publish(self, name: str, write: Callable[[Path], object]) -> None:
-        """Replaces the file or folder `name` only once `write`, which every host calls, has made a new one."""
+        """Replaces the file `name` only once `write`, which every host calls, has made a new one."""
         partial = self.path / f"{name}.partial"
 
         def replace() -> None:
-            shutil.rmtree(self.path / name, ignore_errors=True)
             partial.replace(self.path / name)
             if self._bucket:
                 self._bucket.upload(name)
 
-        self._by_leader(lambda: shutil.rmtree(partial, ignore_errors=True))
+        self._by_leader(lambda: partial.unlink(missing_ok=True))
         with fail_together():
             write(partial)
         self._by_leader(replace)

@@ -22,8 +22,9 @@ from rlhfjax.parallel.digests import arrays_digest
 from rlhfjax.protocols import Params
 from rlhfjax.recipes.loading import Loader, ModelOptions, load_for_text
 from rlhfjax.recipes.recipe import Settings
-from rlhfjax.reports.logs import read_config
 from rlhfjax.runs.checkpoints import find_checkpoint, load_part, names_checkpoint
+from rlhfjax.runs.migration import open_run
+from rlhfjax.runs.starting_weights import ROLES, kept_copy
 
 Loaded = tuple[Pretrained[Any], Params]
 Load = Callable[..., Loaded]
@@ -35,10 +36,11 @@ class SavedModel:
 
     def __init__(self, name: str | Path) -> None:
         self.name, path = str(name), locate(name).absolute()
-        of_checkpoint = read_config(path.parent.parent) if path.parent.name == "checkpoints" else None
-        of_export = read_config(path.parent) if path.name in ("model", "best", "adapter") else None
-        self.run = of_checkpoint or read_config(path) or of_export
+        of_checkpoint = open_run(path.parent.parent) if path.parent.name == "checkpoints" else None
+        of_export = open_run(path.parent) if path.name in ("model", "best", "adapter") else None
+        self.run = of_checkpoint or open_run(path) or of_export
         """The config.json of the run that trained it, if that is known."""
+        self._folder = path.parent.parent if of_checkpoint else path.parent if of_export else path
         require(names_checkpoint(path) or not of_checkpoint, f"There is no checkpoint {name}: its name is its step.")
         self._checkpoint = find_checkpoint(path.parent.parent, int(path.name)) if of_checkpoint else None
         self.source: Source = self.start().source if self._checkpoint else Source(name)
@@ -47,7 +49,8 @@ class SavedModel:
     def start(self) -> "SavedModel":
         """The model that its run started from."""
         try:
-            return SavedModel(self._settings["model"])
+            name = self._settings["model"]
+            return SavedModel(kept_copy(self._folder, "model", name) or name)
         except UserError as error:
             raise UserError(
                 f"{self.name} needs the model that its run started from, but {error} A relative path in the run's "
@@ -64,6 +67,10 @@ class SavedModel:
         if self._checkpoint:
             return (self._options.lora_rank, self._options.quantize) if self._options.lora_rank else None
         return (self.source.adapter.rank, self.source.adapter.quantize) if self.source.adapter else None
+
+    @property
+    def positions(self) -> int:
+        return int(self.source.architecture.config(self.source.config).max_positions)
 
     @property
     def is_classifier(self) -> bool:
@@ -85,6 +92,12 @@ class SavedModel:
     def starting_policy(self, dtype: str, mesh: Mesh | None) -> Loaded:
         """The model that its run started from, as the run held it."""
         return self._start_unchanged(partial(load_for_text, dtype=dtype, mesh=mesh), mesh, as_classifier=False)
+
+    def starting_weights(self, mesh: Mesh | None) -> Params:
+        if not self.is_classifier:
+            return self.starting_policy("float32", mesh)[1]
+        load = partial(load_classifier, mesh=mesh, new_head_key=jax.random.key(self._settings["seed"]))
+        return self._start_unchanged(load, mesh, as_classifier=True)[1]
 
     @property
     def _settings(self) -> dict[str, Any]:
@@ -140,9 +153,16 @@ def with_checkpoints(loader: Loader, mesh: Mesh | None) -> Loader:
     return Loader(partial(load, False), partial(load, True))
 
 
-def with_adapter_rank(settings: Settings) -> Settings:
+def without_checkpoints(s: Any) -> Any:
+    """For their shapes, which are those of the models that their runs started from."""
+    for role in ROLES:
+        while (name := getattr(s, role, None)) and names_checkpoint(locate(name)):
+            s = dataclasses.replace(s, **{role: SavedModel(name).start().name})
+    return s
+
+
+def with_adapter_rank(settings: Settings, model: SavedModel) -> Settings:
     """A run that starts from an adapter is a LoRA run of that adapter's rank, over the base that it had."""
-    model = SavedModel(settings.model)
     if model.adapter:
         rank, quantize = model.adapter
         require(

@@ -4,7 +4,7 @@ import pytest
 
 from rlhfjax import training
 from rlhfjax.cli import main
-from rlhfjax.runs import generate_file
+from rlhfjax.runs.generate import Generator
 from tests.tiny import read_jsonl, write_jsonl
 
 ROWS = [{"Id": i, "prompt": text, "note": "é\n"} for i, text in enumerate(["The film is", "A", "It is"])]
@@ -33,14 +33,14 @@ def test_rows_keep_their_order_and_columns_and_a_file_is_never_replaced(generate
 
 
 def test_a_finished_batch_is_on_disk_before_the_next_is_drawn(generate, tmp_path, monkeypatch, capsys):
-    sample = generate_file.sample_batch
+    sample = Generator.sample
 
     def interrupted(*arguments):
         if read_jsonl(tmp_path / "out.jsonl"):
             raise KeyboardInterrupt
         return sample(*arguments)
 
-    monkeypatch.setattr(generate_file, "sample_batch", interrupted)
+    monkeypatch.setattr(Generator, "sample", interrupted)
     assert generate() == 130 and "holds 4 of the 6 responses" in capsys.readouterr().err
     assert [line["Id"] for line in read_jsonl(tmp_path / "out.jsonl")] == [0, 0, 1, 1]
 

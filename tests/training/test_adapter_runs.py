@@ -91,8 +91,8 @@ def test_a_llama_reward_adapter_scores_as_its_merged_weights_do(tiny_family, tmp
 
 
 @pytest.mark.slow
-def test_the_self_check_names_a_sampler_that_disagrees_and_a_wrong_reference(
-    tiny_model, tmp_path, monkeypatch, capsys, one_device
+def test_the_self_check_stops_at_a_sampler_that_disagrees_and_a_wrong_reference(
+    tiny_model, tmp_path, monkeypatch, one_device
 ):
     load, fresh_state = loading.load_for_text, Job.fresh_state
 
@@ -111,11 +111,11 @@ def test_the_self_check_names_a_sampler_that_disagrees_and_a_wrong_reference(
 
     monkeypatch.setattr(loading, "load_for_text", with_faulty_decoding)
     monkeypatch.setattr(Job, "fresh_state", with_other_reference)
-    train_ppo(tiny_model, tmp_path / "ppo")
-    said = capsys.readouterr().err
-    assert all(words in said for words in ("Self-check FAILED", "the full pass disagree", "reference is another model"))
-    training.train_dpo(training.DPOSettings(model=tiny_model, out=tmp_path / "dpo", steps=1, **SMALL))
-    assert "reference is another model" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"Self-check FAILED.*the full pass disagree.*reference is another model"):
+        train_ppo(tiny_model, tmp_path / "ppo")
+    with pytest.raises(UserError, match="reference is another model"):
+        training.train_dpo(training.DPOSettings(model=tiny_model, out=tmp_path / "dpo", steps=1, **SMALL))
+    assert not [*tmp_path.glob("*/checkpoints/*"), *tmp_path.glob("*/model")]
 
 
 def test_what_cannot_be_trained_or_replayed_is_refused_with_the_reason(tiny_model, tmp_path, capsys):

@@ -46,8 +46,8 @@ def test_the_best_checkpoint_outlives_the_latest_ones_and_a_resume_and_is_export
     assert kept(tmp_path / "run") == [best, 9]
     run(best, tmp_path / "short")
     assert_array_equal(flat(load_policy(tmp_path / "run/best")[1]), flat(load_policy(tmp_path / "short")[1]))
-    with pytest.raises(UserError, match="--keep-best lost is none of: step, "):
-        run(1, tmp_path / "typo", keep_best="lost")
+    with pytest.raises(UserError, match="--keep-best lost:min is none of: step, "):
+        run(1, tmp_path / "typo", keep_best="lost:min")
 
 
 def test_a_bucket_holds_the_whole_run_and_admits_one_at_a_time(run, tmp_path, monkeypatch):

@@ -278,7 +278,7 @@ def test_grpo_needs_the_flops_of_a_groups_prompt_once(tmp_path):
 
 @pytest.mark.parametrize("prefix", ["missing/run", "taken"])
 def test_an_unwritable_prefix_is_refused_before_compiling(prefix, tmp_path, monkeypatch):
-    monkeypatch.setattr(measure, "_compile", None)
+    monkeypatch.setattr(measure, "compile_phase", None)
     (tmp_path / "taken.step.hlo").mkdir()
     with pytest.raises(UserError, match="--save-hlo cannot write"):
         make_plan(settings(tmp_path, LLAMA), make_mesh("fsdp=4"), 10**9, tmp_path / prefix)

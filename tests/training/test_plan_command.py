@@ -32,13 +32,13 @@ PARAMETERS = 128 * 64 + 64 + 4 * (4 * 64 * 64 + 3 * 64 * 256 + 2 * 64)
 @pytest.fixture
 def pod(monkeypatch):
     """The CPU's compiler gives no cycles, so each of its matrix products gets a thousand."""
-    compile_for_cpu, pod = measure._compile, {"capacity": 2**30, "cycles": ', x={"estimated_cycles":"1000"}'}
+    compile_for_cpu, pod = measure.compile_phase, {"capacity": 2**30, "cycles": ', x={"estimated_cycles":"1000"}'}
 
     def with_cycles(*call):
         text, working = compile_for_cpu(*call)
         return re.sub(r"( dot\(.*| fusion\(.*)", lambda op: op[1] + pod["cycles"], text), working
 
-    monkeypatch.setattr(measure, "_compile", with_cycles)
+    monkeypatch.setattr(measure, "compile_phase", with_cycles)
     monkeypatch.setattr(command, "pod", lambda _: (jax.devices(), pod["capacity"]))
     for module in (measure, command):
         monkeypatch.setattr(module, "chip_of", lambda _: CHIPS["v5e"])

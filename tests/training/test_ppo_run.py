@@ -14,6 +14,7 @@ from pytest import approx
 
 from rlhfjax.errors import UserError
 from rlhfjax.runs import loop
+from rlhfjax.runs.online import OnlineJob
 from rlhfjax.training import PPOSettings, train_ppo
 from tests.tiny import read_jsonl, timeless, write_jsonl
 
@@ -114,6 +115,25 @@ def test_work_done_before_a_failing_reward_or_a_signal_is_kept(finished, again, 
     again(reward=rest)
     assert len(rest.calls) == 2
     assert outcome(tmp_path / "run") == outcome(finished.out)
+
+
+def test_a_batch_with_no_score_has_null_figures_and_no_update(again, capsys):
+    first, second, *_ = again(reward=scripted({0: lambda: [None] * 8}), steps=7)
+    assert [first[name] for name in ("reward", "entropy", "kl", "response_length")] == [None] * 4
+    assert (first["updates"], first["unscored"], second["updates"]) == (0, 8, 4)
+    said = capsys.readouterr().err
+    assert "Self-check passed" in said and "Unscored" in said and "collapse" not in said and "too large" not in said
+
+
+def test_a_branch_with_another_reward_starts_its_score_moments_anew(finished, again, tmp_path, monkeypatch):
+    def hundreds(prompts, responses):
+        return [100 + len(text) for text in responses]
+
+    started = []
+    monkeypatch.setattr(OnlineJob, "start", lambda _, state: started.append(float(state.score_moments.count)))
+    for name, reward in (("same", finished.reward), ("other", hundreds)):
+        again(branch_from=finished.out, out=tmp_path / name, reward=reward, steps=5)
+    assert started == [32, 0]
 
 
 @pytest.mark.parametrize(

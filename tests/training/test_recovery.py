@@ -18,6 +18,7 @@ from rlhfjax.hub import load_policy
 from rlhfjax.reports.health import Health
 from rlhfjax.runs.branches import way_back
 from rlhfjax.runs.identity import new_config
+from rlhfjax.runs.run_folder import RunFolder
 from rlhfjax.training import PPOSettings
 from tests.tiny import flat, read_jsonl, timeless
 
@@ -116,8 +117,7 @@ def test_any_checkpoint_is_exported_or_trained_on(run, lora):
     assert "holds files already" in run("export run --out wide")[1]
     assert run("export run --adapter --out adapter")[0] == (0 if lora else 2)
 
-    status, said = run("sft --model run/checkpoints/2 --steps 1 --learning-rate 0 --out next")
-    assert status == 0 and "may rotate away" in said
+    assert run("sft --model run/checkpoints/2 --steps 1 --learning-rate 0 --out next")[0] == 0
     assert_array_equal(flat(load_policy("next")[1]), weights)
     assert run("export next --out again")[0] == 0
     assert_array_equal(flat(load_policy("again")[1]), weights)
@@ -157,9 +157,9 @@ def health_after(losses, **others):
 
 
 def test_the_last_sound_step_is_kept_from_the_first_sign_and_a_spike_that_passes_is_no_ruin():
-    assert health_after([5.8, 5, 4]).steps_to_keep(is_finished=False) == []
+    assert health_after([5.8, 5, 4]).steps_to_keep(is_finished=False) == [2]
     rising = health_after([5.8, 5, 4, 11])
-    assert (rising.steps_to_keep(False), rising.steps_to_keep(True), rising.ruin) == ([2], [], None)
+    assert (rising.steps_to_keep(False), rising.steps_to_keep(True), rising.ruin) == ([2, 3], [], None)
     ruined = health_after([5.8, 5, 4, 11, 3.7e6])
     assert ruined.steps_to_keep(True) == [2] and "from 5.8 to 3.7e+06" in ruined.ruin and not ruined.is_hopeless
     assert health_after([5.8, 5, 900, 4]).ruin is None
@@ -193,9 +193,10 @@ def test_after_a_runaway_kl_the_command_raises_its_weight():
     assert way_back(settings, new_config(settings), 3, has_run_away=True).endswith("1.41e-06 --kl-coef 0.2")
 
 
-@pytest.mark.parametrize(("flags", "text"), [([], "stripped"), (["--reward=other"], None)])
-def test_a_branch_of_a_released_run_gives_its_reward_model_the_same_text(flags, text, tmp_path):
-    config = new_config(PPOSettings(model="m", data="d", out="run", reward="r"))
+@pytest.mark.parametrize(("reward", "text"), [("r", "stripped"), ("other", None)])
+def test_a_branch_of_a_released_run_gives_its_reward_model_the_same_text(reward, text, tmp_path):
+    config = new_config(PPOSettings(model="m", data="d", out="run", reward="r")) | {"rlhfjax_format": 1}
     del config["settings"]["reward_text"]
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert parse(PPOSettings, "ppo", [f"--branch-from={tmp_path}", "--out=new", *flags]).reward_text == text
+    settings = parse(PPOSettings, "ppo", [f"--branch-from={tmp_path}", f"--out={tmp_path}/new", f"--reward={reward}"])
+    assert RunFolder(settings).kept.get("reward_text") == text

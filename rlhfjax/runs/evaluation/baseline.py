@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from rlhfjax.parallel.hosts import all_gather_texts, is_leader
-from rlhfjax.reports.logs import METRICS, json_line, read_config
+from rlhfjax.reports.logs import METRICS, json_line
+from rlhfjax.runs.migration import open_run
 from rlhfjax.runs.run_folder import RunFolder
 
 BASELINE, SET_ASIDE = "baseline_", "earlier_baseline_"
@@ -15,12 +16,12 @@ def record_conditions(folder: RunFolder, step: int, conditions: dict[str, Any] |
 
     If a resumed run evaluates differently, its baseline is renamed, so that no reader of the log compares the two.
     """
-    stored = (read_config(folder.path) or {}).get("evaluation") if step and is_leader() else None
+    stored = (open_run(folder.path) or {}).get("evaluation") if step and is_leader() else None
     folder.config["evaluation"] = conditions or stored
     lines = folder.each_line()
     first = next(lines, {})
     has_baseline = any(name.startswith(BASELINE) for name in first)
-    is_outdated = bool(step and has_baseline and conditions and conditions != stored)
+    is_outdated = bool(step and has_baseline and conditions and not (stored and conditions | stored == conditions))
     if all_gather_texts(str(is_outdated))[0] != "True":
         return []
 

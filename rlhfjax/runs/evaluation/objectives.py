@@ -43,7 +43,7 @@ class Objective(NamedTuple):
             return self.settings
         labels = len(model.network.labels)
         require(labels == 1, f"{saved.name} has {labels} labels, and a reward model has one.")
-        trained = saved.run["settings"].get("reward_text", "stripped") if saved.run else None
+        trained = saved.run["settings"]["reward_text"] if saved.run else None
         trained = trained if saved.is_checkpoint else _trained_form(saved.name, model)
         form: Any = {"reward_text": getattr(self.settings, "reward_text", None) or trained}
         return dataclasses.replace(self.settings, **form)

@@ -18,6 +18,7 @@ from rlhfjax.parallel import to_host
 from rlhfjax.parallel.devices import Devices
 from rlhfjax.recipes.loading import check_one_vocabulary
 from rlhfjax.reports.console import progress, say
+from rlhfjax.runs.as_trained import as_trained
 from rlhfjax.runs.batches import Batches, make_encoder
 from rlhfjax.runs.evaluation.objectives import Objective, choose_objective
 from rlhfjax.runs.evaluation.results import Evaluated, Figure, as_result, check_paired
@@ -42,7 +43,7 @@ class _HeldOutBatches(Batches):
 def evaluate_completions(s: EvalSettings, models: list[SavedModel], devices: Devices) -> dict[str, Any]:
     objective, evaluated = choose_objective(s, models), list[Evaluated]()
     for saved in models:
-        evaluated.append(_evaluated(s, objective, saved, devices, evaluated))
+        evaluated.append(_evaluated(s, objective, saved, models, devices, evaluated))
     reference = objective.reference and objective.reference.name
     vocabularies = (saved.source.tokenizer().get_vocab() for saved in models)
     is_per_token = objective.recipe.settings.command == "sft" and len(models) > 1
@@ -52,12 +53,20 @@ def evaluate_completions(s: EvalSettings, models: list[SavedModel], devices: Dev
 
 
 def _evaluated(
-    s: EvalSettings, objective: Objective, saved: SavedModel, devices: Devices, earlier: list[Evaluated]
+    s: EvalSettings,
+    objective: Objective,
+    saved: SavedModel,
+    beside: list[SavedModel],
+    devices: Devices,
+    earlier: list[Evaluated],
 ) -> Evaluated:
     recipe, load = objective.recipe, saved.classifier if saved.is_classifier else saved.policy
     model, params = load(s.dtype, s.quantize, devices.mesh)
-    settings = objective.settings_for(saved, model)
-    max_length = settings.longest_sequence(model.network.max_positions)
+    s, settings = as_trained(s, saved, model, beside).settings, objective.settings_for(saved, model)
+    positions = model.network.max_positions
+    max_length = (
+        settings.longest_sequence(positions) if s.max_length else min(settings.max_length or positions, positions)
+    )
     encoder = make_encoder(recipe, settings, model.tokenizer, Renderer.for_data(model.tokenizer, s), max_length)
     table, origins = prepare_with_origins(s.data, encoder, section(s, DataOptions))
     say(f"{saved.name}\n{table.summary}")
@@ -73,7 +82,6 @@ def _evaluated(
     if objective.reference:
         reference = objective.load_reference(s, devices.mesh)
         check_one_vocabulary({"model": (model, params), "reference": reference})
-        settings.longest_sequence(reference[0].network.max_positions)
         of_reference, reference_weights = algorithm_of(reference), Frozen(reference=reference[1])
 
     predictions, places, count = [], [], -(-len(table) // s.batch_size)

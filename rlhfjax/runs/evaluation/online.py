@@ -1,5 +1,7 @@
 """`rlhfjax eval` with rewards or episodes: greedy and sampled responses of each model."""
 
+import dataclasses
+from contextlib import chdir
 from typing import Any
 
 import jax
@@ -9,7 +11,9 @@ from rlhfjax.algorithms.sampler import Snapshot
 from rlhfjax.data.reading.columns import DataOptions
 from rlhfjax.generation import Sampling
 from rlhfjax.parallel.devices import Devices
+from rlhfjax.recipes.defaults import ending_turns, response_tokens
 from rlhfjax.reports.console import progress, say
+from rlhfjax.runs.as_trained import as_trained
 from rlhfjax.runs.evaluation.responses import Figures, PromptPass, joined, length_figures, reward_figures
 from rlhfjax.runs.evaluation.results import Evaluated, Figure, as_result, check_paired
 from rlhfjax.runs.evaluation.settings import EvalSettings
@@ -24,7 +28,8 @@ def evaluate_responses(s: EvalSettings, models: list[SavedModel], devices: Devic
     evaluated: list[Evaluated] = []
     sampled = []
     for saved in models:
-        origins, found = _responses(s, saved, devices, evaluated)
+        with chdir("."):  # a user's function may leave the folder that the next model and the data are named from
+            origins, found = _responses(s, saved, models, devices, evaluated)
         means = {kind: {name: Figure(prompt_means(x)) for name, x in own.items()} for kind, own in found.items()}
         evaluated.append(Evaluated(saved.name, origins, means))
         sampled.append(found.get("sampled", {}))
@@ -48,13 +53,17 @@ def _is_reward(name: str) -> bool:
 
 
 def _responses(
-    s: EvalSettings, saved: SavedModel, devices: Devices, earlier: list[Evaluated]
+    s: EvalSettings, saved: SavedModel, models: list[SavedModel], devices: Devices, earlier: list[Evaluated]
 ) -> tuple[np.ndarray, dict[str, Figures]]:
     """The rows that were kept, and the figures as `[prompts, samples]`. The weights are freed on return."""
     model, params = saved.policy(s.dtype, s.quantize, devices.mesh)
+    s, trained_tokens = as_trained(s, saved, model, models)
+    model = ending_turns(model, s)
     task = Task(s, model, devices)
     table, origins = prepare_with_origins(s.data, task.encoder, section(s, DataOptions))
-    say(f"{saved.name}\n{table.summary}")
+    tokens = response_tokens(s, model.network.max_positions, int(table.column("length").max()), trained_tokens)
+    s = dataclasses.replace(s, max_new_tokens=tokens)
+    say(f"{saved.name}\n{table.summary}\n  responses of up to {tokens:,} tokens")
     check_paired(earlier, saved.name, origins)
     task.load_rewards()
 

@@ -27,6 +27,8 @@ class _Subjects:
 class EvalSettings(Sampling, TaskOptions, _Subjects):
     """Evaluate models, runs or checkpoints on held-out data, and compare them."""
 
+    max_new_tokens: int | None = None  # type: ignore[assignment]
+    """The most tokens in a response. By default the run's, or else 512 (2048 for an episode), within the context."""
     samples: int = 4
     """Sampled responses per prompt, besides the greedy one; 0 evaluates greedy responses only."""
     reference: str | Path | None = None

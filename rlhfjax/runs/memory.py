@@ -1,0 +1,102 @@
+"""Choosing the microbatch and the slots so that a run's longest rows fit, by the compiler's account of its programs."""
+
+import dataclasses
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from rlhfjax.algorithms.packing import MOST_TOKENS
+from rlhfjax.errors import require
+from rlhfjax.parallel import make_mesh
+from rlhfjax.parallel.devices import Devices
+from rlhfjax.parallel.hosts import all_gather_hosts
+from rlhfjax.plan.lengths import with_width
+from rlhfjax.plan.measure import compile_phase
+from rlhfjax.plan.programs import bytes_per_chip, make_programs
+from rlhfjax.recipes.loading import Models
+from rlhfjax.recipes.online import OnlineSettings
+from rlhfjax.reports.console import say
+from rlhfjax.runs.machine import memory_remedies
+from rlhfjax.runs.saved_models import without_checkpoints
+
+CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+WORKING_SHARE = {"cpu": 0.25, "gpu": 0.8, "tpu": 0.9}
+"""Of the memory that the weights leave, for one program. A CPU's is shared, and what a program frees stays mapped."""
+SIZE_OF_PHASE = {"rollout": "rollout_slots", "step": "microbatch_size"}
+
+
+def device_capacity() -> int:
+    """The bytes of the run's smallest device. All of it counts, free or not, so that every start chooses alike."""
+    capacity = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    if capacity is None:
+        capacity = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        with suppress(OSError, ValueError):
+            capacity = min(capacity, int(CGROUP_LIMIT.read_text()))
+        capacity //= jax.local_device_count()
+    return int(all_gather_hosts(np.array([capacity >> 10], np.int32)).min()) << 10
+
+
+def sizes_that_fit(s: Any, models: Models, devices: Devices, longest: int) -> dict[str, int]:
+    """Those of the two that were not given. `longest` is the longest prompt, or offline the longest sequence."""
+    is_online, capacity = isinstance(s, OnlineSettings), device_capacity()
+    whole = {"microbatch_size": getattr(s, "minibatch_size", None) or s.batch_size}
+    whole |= {"rollout_slots": s.batch_size} if is_online and not s.has_episodes else {}
+    chosen = {name: size for name, size in whole.items() if getattr(s, name) is None}
+    width = longest + s.max_new_tokens if is_online else longest
+    if _generous_bound(s, models, devices.row_shards, width) < capacity / 2:
+        return chosen
+
+    say(f"Compiling for the longest rows, of {width:,} tokens, to see what fits in {capacity / 1e9:.1f} GB.")
+    mesh = devices.mesh if devices.is_sharded else make_mesh("fsdp=1", jax.devices()[: devices.count])
+    assert mesh is not None
+    planned = with_width(without_checkpoints(s), longest)
+    for phase in ("rollout", "step") if is_online else ("step",):
+        name = SIZE_OF_PHASE[phase]
+        resident, working = _needs(dataclasses.replace(planned, **chosen), mesh, phase, capacity)
+        room = WORKING_SHARE[jax.default_backend()] * (capacity - resident)
+        while working > room > 0 and chosen.get(name, 0) > devices.row_shards:
+            in_use = chosen[name]
+            if is_online and phase == "step":  # a pack has a limit of its own
+                in_use = min(in_use, devices.row_shards * math.ceil(MOST_TOKENS[jax.default_backend()] / width))
+            most = max(in_use * (room / working if working < math.inf else 0.5), devices.row_shards)
+            sizes = range(devices.row_shards, int(most) + 1, devices.row_shards)
+            chosen[name] = max(size for size in sizes if whole[name] % size == 0)
+            resident, working = _needs(dataclasses.replace(planned, **chosen), mesh, phase, capacity)
+        more = f"{working / 1e9:.1f} GB more" if working < math.inf else "more than the rest"
+        require(
+            resident + working <= capacity,
+            f"This run does not fit in the {capacity / 1e9:.1f} GB of a device. Its weights, optimiser and batch take "
+            f"{resident / 1e9:.1f} GB, and the {phase} on its longest rows, of {width:,} tokens, {more}. "
+            + memory_remedies(s, chosen),
+        )
+    return chosen
+
+
+def _needs(s: Any, mesh: Mesh, phase: str, capacity: int) -> tuple[int, float]:
+    """The bytes that stay on a device, and those that the phase works in: infinite if the compiler gives up."""
+    programs = make_programs(s, mesh)
+    resident = bytes_per_chip(programs.resident)
+    text, working = compile_phase(*programs.phases[phase]) if resident < capacity else (None, 0)
+    return resident, math.inf if text is None else working
+
+
+def _generous_bound(s: Any, models: Models, shards: int, width: int) -> int:
+    """Bytes on one device, far above the truth. It spares a small run the compiling."""
+    rows, total = s.batch_size // shards, 0
+    is_online = isinstance(s, OnlineSettings)
+    tokens = min(rows * width, max(MOST_TOKENS[jax.default_backend()], width)) if is_online else 2 * rows * width
+    for model, weights in models.values():
+        config, count = model.config.get_text_config(), sum(x.size for x in jax.tree.leaves(weights))
+        count *= 2 if s.quantize == "nf4" else 1
+        activations = (
+            16 * count // config.hidden_size + 32 * config.num_hidden_layers * config.num_attention_heads * width
+        )
+        cached = 16 * config.num_hidden_layers * config.hidden_size + config.vocab_size // 8
+        total += 32 * count + tokens * activations + is_online * rows * width * cached
+    return total

@@ -1,0 +1,2 @@
+def letters(prompts, responses):
+    return [text.count("e") for text in responses]
