@@ -44,7 +44,7 @@ SHORT = {
     "steps": 5,
 }
 SMOLLM = SHORT | {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "ignore_eos": True, "steps": 3}
-SMOLLM |= {"batch_size": 16, "minibatch_size": 8, "ppo_epochs": 2}
+SMOLLM |= {"no_chat": True, "batch_size": 16, "minibatch_size": 8, "ppo_epochs": 2}
 GRPO = SHORT | {"command": "grpo", "minibatch_size": None, "ppo_epochs": 1, "group_size": 8}
 GRPO |= {"kl_as": "loss", "kl_penalty": "k3", "kl_coef": 0.04}
 SMALL = SHORT | {"batch_size": 4, "minibatch_size": None, "microbatch_size": 4, "ppo_epochs": 1, "steps": 3}
