@@ -18,7 +18,7 @@ _SEAM = "Zqseam7qZ"
 
 
 class ObservationEncoder:
-    def __init__(self, tokenizer: Any, renderer: Renderer, eos_tokens: Collection[int], limit: int) -> None:
+    def __init__(self, tokenizer: Any, renderer: Renderer, eos_tokens: Collection[int], limit: int | None) -> None:
         self._tokenizer, self._renderer, self._limit = tokenizer, renderer, limit
         self._ends = {token for token in (*eos_tokens, tokenizer.eos_token_id) if token is not None}
         added = tokenizer.added_tokens_decoder.values()
@@ -27,6 +27,8 @@ class ObservationEncoder:
 
     def shortened(self, text: str) -> tuple[str, bool]:
         """Within the limit on one observation, and whether it had to be cut."""
+        if self._limit is None:
+            return text.encode(errors="replace").decode(), False
         kept = text[: self._limit * MOST_CHARACTERS_PER_TOKEN].encode(errors="replace").decode()
         offsets = self._tokenizer(
             kept, add_special_tokens=False, split_special_tokens=True, return_offsets_mapping=True, verbose=False

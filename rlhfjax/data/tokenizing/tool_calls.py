@@ -13,8 +13,13 @@ from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.errors import UserError, require
 
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
-_FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_USUAL_CALL = re.compile(r'<tool_call>\s*(?:<function=|\{\s*"name")')
+_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
+_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_FUNCTION_END = re.compile(r"\s*</function>")
+_XML_OPENING = re.compile("<function=|<parameter=")
+_CALL_KEYS = {"name", "arguments", "parameters", "input", "args", "function", "type", "id", "call_id", "index"}
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _BARE_CALL = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?(?:"name"\s*:\s*"[^"]*"\s*,\s*"(?:arguments|parameters)"'
     r'|"(?:arguments|parameters)"\s*:\s*\{.*?\}\s*,\s*"name")',
@@ -51,42 +56,59 @@ class CallParser:
     def turn(self, text: str, context: list[int], ids: list[int]) -> Turn:
         """`text` is how the turn `ids` is shown, and `context` is all that came before it."""
         try:
-            if getattr(self._tokenizer, "response_template", None):
+            raw = self._after_reasoning(context, ids)
+            if not getattr(self._tokenizer, "response_template", None):
+                content, found = self._scan(text, raw)
+            elif _USUAL_CALL.search(raw):  # its parser is lenient, and would run two functions in one tag as one
+                content, found = self._scan(text.rpartition(THINK.close)[2], raw)
+            else:
                 parsed = self._tokenizer.parse_response(ids, prefix=context, tools=self._schemas)
                 content, found = parsed.get("content") or "", parsed.get("tool_calls") or []
-            else:
-                is_thinking = self._tokenizer.decode(context[-8:]).rstrip().endswith(THINK.open)
-                content, found = self._scan(text, THINK.open * is_thinking + self._tokenizer.decode(ids))
+                if len(found) < len(_TAGGED.findall(raw)):
+                    raise MalformedError("has a call that was passed over.")
             calls = read_calls(found)
         except (MalformedError, ValueError, LookupError, TypeError, RecursionError):
             return Turn(text, text, fault=UNREADABLE)
         return Turn(text, content if calls else text, calls)
 
-    def _scan(self, text: str, raw: str) -> tuple[str, list[Any]]:
+    def _after_reasoning(self, context: list[int], ids: list[int]) -> str:
         """A call inside the reasoning is only a thought."""
-        raw = raw[max((x.end() for x in _CALL_OR_THOUGHT.finditer(raw) if x[1] is None), default=0) :]
+        is_thinking = self._tokenizer.decode(context[-8:]).rstrip().endswith(THINK.open)
+        raw = THINK.open * is_thinking + self._tokenizer.decode(ids)
+        return raw[max((x.end() for x in _CALL_OR_THOUGHT.finditer(raw) if x[1] is None), default=0) :]
+
+    def _scan(self, text: str, raw: str) -> tuple[str, list[Any]]:
         if tagged := _TAGGED.findall(raw):
             return text.partition("<tool_call>")[0].strip(), [call for body in tagged for call in self._read(body)]
         if self._writes_tags and _MARKERS.sub("", _BARE_CALL.split(raw)[0]):  # prose that only quotes a call
             return text, []
         calls, end = [], 0
         while found := _BARE_CALL.search(raw, end):
-            value, end = json.JSONDecoder().raw_decode(raw, found.start())
-            calls.append(value)
+            values, end = _json_calls(raw, found.start())
+            calls += values
         return _BARE_CALL.split(text)[0].strip(), calls
 
     def _read(self, body: str) -> list[Any]:
-        if function := _FUNCTION.search(body):
-            schema: Any = next((x["function"] for x in self._schemas if x["function"]["name"] == function[1]), {})
-            kinds = schema.get("parameters", {}).get("properties", {})
-            arguments = {
-                name: value if kinds.get(name, {}).get("type") == "string" else from_json(value)
-                for name, value in _PARAMETER.findall(function[2])
-            }
-            return [{"name": function[1], "arguments": arguments}]
-        value, end = json.JSONDecoder().raw_decode(body := body.strip())
-        others = self._read(rest) if (rest := body[end:].lstrip(" ,;\n")).startswith("{") else []
-        return (value if value and isinstance(value, list) else [value]) + others
+        """All the calls in one pair of tags. None is run if a part of one would be left over."""
+        calls: list[Any] = []
+        while (body := body.lstrip(" ,;\n\r\t")).startswith(("{", "[", "<function=")):
+            found, end = self._xml_call(body) if body[0] == "<" else _json_calls(body, 0)
+            calls, body = calls + found, body[end:]
+        if not calls or re.search('[{"]', body) or _XML_OPENING.search(body):
+            raise MalformedError("has text that is no call.")
+        return calls
+
+    def _xml_call(self, body: str) -> tuple[list[Any], int]:
+        if not (function := _FUNCTION.match(body)):
+            raise MalformedError("has a function with no name.")
+        schema: Any = next((x["function"] for x in self._schemas if x["function"]["name"] == function[1]), {})
+        kinds, pairs, end = schema.get("parameters", {}).get("properties", {}), [], function.end()
+        while (parameter := _PARAMETER.match(body, end)) and not _XML_OPENING.search(parameter[2]):
+            pairs.append((parameter[1], _xml_value(parameter[2], kinds.get(parameter[1], {}))))
+            end = parameter.end()
+        if not (closing := _FUNCTION_END.match(body, end)):
+            raise MalformedError("has a function or a parameter that is not closed.")
+        return [{"name": function[1], "arguments": _without_repeats(pairs)}], closing.end()
 
     def _check_round_trip(self, renderer: Renderer) -> None:
         """A call that the template writes must be one that we can read, or the tools would never run."""
@@ -111,3 +133,30 @@ class CallParser:
             f"--tools: the chat template writes a call as {written.text[start:end].replace(ANSWER, 'value')!r}, which "
             "cannot be read. Put a response_template in tokenizer_config.json, or pass another --chat-template.",
         )
+
+
+def _json_calls(text: str, start: int) -> tuple[list[Any], int]:
+    """One call or a list of them, and where it ends. An argument that stands beside the name would be lost."""
+    value, end = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode(text, start)
+    calls = value if isinstance(value, list) else [value]
+    if not all(isinstance(call, dict) and call.keys() <= _CALL_KEYS for call in calls):
+        raise MalformedError("has a call with unknown parts.")
+    return calls, end
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(values := dict(pairs)) < len(pairs):
+        raise MalformedError("gives one argument twice.")
+    return values
+
+
+def _xml_value(text: str, schema: dict[str, Any]) -> Any:
+    """XML has no types. Where the parameter may be text, as 007 or 1.50 is, it stays text unless it fits another."""
+    types = [x.get("type") for x in schema.get("anyOf", [schema])]
+    kinds = {kind for x in types for kind in (x if isinstance(x, list) else [x])}
+    may_be_text = "string" in kinds and text in schema.get("enum", [text])
+    if text.strip() in ("null", "None") and (schema.get("nullable") or not may_be_text):
+        return None
+    value = from_json(text)
+    kinds |= {"integer"} if "number" in kinds else set()
+    return text if "string" in kinds and _JSON_TYPES.get(type(value)) not in kinds else value
