@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,21 @@ from rlhfjax.data.reading.tools import from_json
 from rlhfjax.errors import UserError, require
 from rlhfjax.rewards.responses import Sampled, Scores
 
-ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "reward_model", "target", "completion", "response", "output")
+FINAL_COLUMNS = (
+    *("answer", "answers", "final_answer", "final_answers", "expected_answer", "correct_answer", "gold_answer"),
+    *("reference_answer", "short_answer", "ground_truth", "reward_model", "target"),
+)
+WORKED_COLUMNS = ("solution", "completion", "response", "output")
+"""They may hold the working too, so they are read only where no column may hold the final answer alone."""
 MATH_SECONDS = 5
 _HEADING = re.compile(r"^#{4,}(?=.*[^\W\d]{2}.*\n\s*\S)", re.MULTILINE)  # Markdown's: words, with text below
 _BOLD = re.compile(r"(?<![\w)])\*\*(.+?)\*\*")
 _DELIMITED = re.compile(r"(?<!\\)\$|\\[(\[]|\\boxed")
 _WORD = re.compile(r"(?<![\\\w{+*/])(?:[^\W\d]{3,}\b(?![*/^]| ?\+)|(?i:it|is|so|we|of|to)\b)")
+
+
+class UndecidedError(Exception):
+    """The checker gave out, so the answer is not known to be right or wrong."""
 
 
 def is_built_in(source: object) -> bool:
@@ -53,6 +63,7 @@ def exact_match(response: str, answer: str) -> float:
 def math_match(response: str, answer: str) -> float | None:
     """None if the reference answer holds no mathematics."""
     from math_verify import parse, verify
+    from math_verify.errors import TimeoutException
 
     # math-verify limits its time with an alarm, which only the main thread can set.
     seconds = MATH_SECONDS if threading.current_thread() is threading.main_thread() else None
@@ -61,10 +72,26 @@ def math_match(response: str, answer: str) -> float | None:
         text = _BOLD.sub(r"\1", final_answer(text))
         # It finds LaTeX only between delimiters, and data sets leave them out of a bare answer.
         is_bare = not (_DELIMITED.search(text) or _WORD.search(text))
-        return parse(f"${text}$" if is_bare else text, parsing_timeout=seconds)
+        return parse(f"${text}$" if is_bare else text, parsing_timeout=seconds, raise_on_error=True)
 
-    expected = parsed(answer)
-    return float(verify(expected, parsed(response), timeout_seconds=seconds)) if expected else None
+    # Left to itself, math-verify calls an answer wrong when it crashes or runs out of time.
+    errors: list[BaseException] = []
+    try:
+        if not (expected := parsed(answer)):
+            return None
+        readings = list(product(expected, parsed(response)))
+    except (Exception, TimeoutException) as error:
+        errors, readings = [error], []
+    for reading in readings:
+        try:
+            if verify(*reading, timeout_seconds=seconds, raise_on_error=True):
+                return 1.0
+        except (Exception, TimeoutException) as error:
+            errors.append(error)
+    if errors:
+        what = f"took over {seconds} s" if isinstance(errors[0], TimeoutException) else f"raised {errors[0]!r:.100}"
+        raise UndecidedError(f"math-verify {what} on the answer {final_answer(response)[-60:]!r}")
+    return 0.0
 
 
 @dataclass(frozen=True)
@@ -77,8 +104,19 @@ class BuiltInReward:
     def __call__(self, batch: Sampled) -> Scores:
         answers = map(_answer_texts, batch.columns[self.column]) if self.column else [[""]] * len(batch)
         responses = map(_with_opening, *batch.tagged) if self.column else batch.tagged.responses
-        rows = ([self.score(text, x) for x in accepted] for text, accepted in zip(responses, answers, strict=True))
-        return Scores(np.array([max((x for x in row if x is not None), default=np.nan) for row in rows], float))
+        scores = Scores(np.full(len(batch), np.nan))
+        for row, (response, accepted) in enumerate(zip(responses, answers, strict=True)):
+            for answer in accepted:
+                try:
+                    score = self.score(response, answer)
+                except UndecidedError as error:
+                    scores.failures[row] = str(error)
+                else:
+                    scores.values[row] = np.fmax(scores.values[row], np.nan if score is None else score)
+            if scores.values[row] == 1:
+                scores.failures.pop(row, None)
+        scores.values[list(scores.failures)] = np.nan
+        return scores
 
 
 def built_in_reward(source: str, columns: Iterable[str]) -> BuiltInReward:
@@ -93,15 +131,26 @@ def built_in_reward(source: str, columns: Iterable[str]) -> BuiltInReward:
         return BuiltInReward(name, lambda response, _: float(bool(pattern.search(response))))
 
     require(name != "math" or find_spec("math_verify"), '--reward math needs math-verify: pip install "rlhfjax[math]".')
+    return BuiltInReward(name, math_match if name == "math" else exact_match, _answer_column(source, columns))
+
+
+def _answer_column(source: str, columns: Iterable[str]) -> str:
+    name, _, given = source.partition(":")
     present = {plain_name(column): column for column in columns}
-    wanted = [plain_name(argument)] if argument else ANSWER_COLUMNS
-    column = next((present[name] for name in wanted if name in present), None)
+    found = [x for x in present if x in ([plain_name(given)] if given else FINAL_COLUMNS)]
+    if not (found or given) and (worked := [x for x in present if x in WORKED_COLUMNS]):
+        found = worked + [x for x in present if {"answer", "answers"} & {*x.split("_")}]
     require(
-        column,
+        found,
         f"--reward {source} found no column of reference answers. Name one, as in {name}:COLUMN. "
         f"The other columns are: {', '.join(present.values()) or 'none'}.",
     )
-    return BuiltInReward(name, math_match if name == "math" else exact_match, column)
+    require(
+        len(found) == 1,
+        f"--reward {source}: the final answer could be in the column {' or '.join(repr(present[x]) for x in found)}. "
+        f"Name one, as in {name}:COLUMN.",
+    )
+    return present[found[0]]
 
 
 def _answer_texts(cell: Any) -> list[str]:

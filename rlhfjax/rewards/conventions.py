@@ -2,10 +2,9 @@
 
 import copy
 import inspect
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from types import CodeType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,13 +13,11 @@ from rlhfjax.data.reading.columns import plain_name
 from rlhfjax.data.reading.tools import from_json
 from rlhfjax.errors import UserError, require
 from rlhfjax.rewards.responses import Sampled, Scores, Texts
+from rlhfjax.user_code.credentials import redacted
 
 Call = Callable[[], Any]
 RESPONSE_NAMES = {"response", "responses", "completion", "completions"}
 TRL_EXTRAS = {"completion_ids", "trainer_state", "log_metric", "log_extra", "environments"}
-_TAKEN_FOR_MESSAGES = re.compile(
-    r'string indices must be integers|concatenate (str .not "list|list .not "(str|_Watched))'
-)
 
 
 class Convention(Protocol):
@@ -35,9 +32,7 @@ def convention_of(function: Callable[..., Any], name: str, columns: list[str]) -
     signature = _Signature(function, name, columns)
     if "solution_str" in signature.names:
         return VerlConvention(signature)
-    if signature.is_only_trls:
-        return TRLConvention(signature)
-    return TextsOrMessages(signature) if signature.names[:2] == ["prompts", "completions"] else OwnConvention(signature)
+    return TRLConvention(signature) if signature.is_trls else OwnConvention(signature)
 
 
 class _Signature:
@@ -50,19 +45,12 @@ class _Signature:
         self.takes_all = len(self.names) < len(parameters)
 
     @property
-    def is_only_trls(self) -> bool:
-        """Whether it could not be called with prompts, responses and columns, or would miss a keyword then."""
+    def is_trls(self) -> bool:
+        """Whether it names one of TRL's keywords, or leaves the completions to its `**`."""
         if self.positional[1:2] in (["responses"], ["response"]):
             return False
-        extras = TRL_EXTRAS - self.plain_columns
-        if extras & {*self.names}:
-            return True
-        if self.positional[:2] == ["prompts", "completions"]:
-            return bool(extras & _constants(self.function))
-        lacks_responses = self.takes_all and self.names in ([], ["prompts"])
-        is_second = self.positional[1:2] == ["completions"] and plain_name(self.names[0]) not in self.plain_columns
-        is_column = "completions" in self.plain_columns and "completions" not in self.names[:2]
-        return lacks_responses or ("completions" in self.names and not is_second and not is_column)
+        leaves_them = self.takes_all and self.names in ([], ["prompts"])
+        return leaves_them or bool({"completions", *TRL_EXTRAS} & {*self.names})
 
     @property
     def plain_columns(self) -> set[str]:
@@ -88,16 +76,6 @@ class _Signature:
                 f"The reward {self.name} cannot be called as {form}: {error}. "
                 f"The other columns are: {', '.join(self.columns) or 'none'}."
             ) from None
-
-
-def _constants(code: Any) -> set[Any]:
-    """Those of a function and its comprehensions, through any partial, decorator or callable object."""
-    if isinstance(code, CodeType):
-        return set(code.co_consts).union(*(_constants(x) for x in code.co_consts if isinstance(x, CodeType)))
-    if isinstance(function := inspect.unwrap(code), partial):
-        return _constants(function.func)
-    inner = getattr(function if inspect.isroutine(function) else type(function).__call__, "__code__", None)
-    return _constants(inner) if inner else set()
 
 
 def _column_keywords(keywords: dict[str, str], batch: Sampled) -> dict[str, list[Any]]:
@@ -138,10 +116,10 @@ class TRLConvention:
 
         def log_metric(name: str, value: float) -> None:
             logged.setdefault(name, []).append(float(value))
-            scores.figures[str(name)] = np.full(len(batch), np.mean(logged[name]))
+            scores.figures[redacted(str(name))] = np.full(len(batch), np.mean(logged[name]))
 
         def log_extra(column: str, values: list[Any]) -> None:
-            scores.notes[str(column)] = list(values)
+            scores.notes[redacted(str(column))] = [redacted(str(value)) for value in values]
 
         prompts, completions = copy.deepcopy(batch.prompts_and_replies(texts))
         offered = {
@@ -157,63 +135,6 @@ class TRLConvention:
 
     def values(self, results: list[Any], scores: Scores) -> Any:
         return results[0]
-
-
-class TextsOrMessages:
-    """function(prompts, completions) is both ours and TRL's. It gets texts, until it reads one as messages."""
-
-    def __init__(self, signature: _Signature) -> None:
-        self._signature, self._own = signature, OwnConvention(signature)
-        self.reads_messages = False
-
-    def calls(self, batch: Sampled, texts: Texts, scores: Scores) -> list[Call]:
-        if self.reads_messages:
-            return TRLConvention(self._signature).calls(batch, texts, scores)
-        if any(messages is not None for messages in batch.conversations):
-            texts = Texts._make([_WatchedText(text, self) for text in side] for side in texts)
-        return self._own.calls(batch, texts, scores)
-
-    def values(self, results: list[Any], scores: Scores) -> Any:
-        return results[0]
-
-    def saw(self, error: BaseException) -> None:
-        """The other signs: `text[0]` of an empty text, `text + [message]`, and `text[0]["content"]` in a worker."""
-        self.reads_messages |= isinstance(error, _EmptyText) or bool(_TAKEN_FOR_MESSAGES.search(str(error)))
-
-
-class _EmptyText(IndexError):
-    pass
-
-
-class _WatchedText(str):
-    """A text that reports `text[0]["content"]` and its like, even if the function catches the error."""
-
-    _watcher: TextsOrMessages
-
-    def __new__(cls, text: str, watcher: TextsOrMessages) -> "_WatchedText":
-        new = super().__new__(cls, text)
-        new._watcher = watcher
-        return new
-
-    def __getitem__(self, key: Any) -> str:
-        self._watcher.reads_messages |= isinstance(key, str)
-        if not self and key in (0, -1):
-            raise _EmptyText("string index out of range")
-        return _WatchedText(super().__getitem__(key), self._watcher)
-
-    def __add__(self, other: str) -> str:
-        whole = str(self) + other
-        return _WatchedText(whole, self._watcher) if isinstance(other, _WatchedText) else whole
-
-    def __iter__(self) -> Iterator[str]:
-        return (_WatchedText(character, self._watcher) for character in super().__iter__())
-
-    def __getattr__(self, name: str) -> Any:
-        self._watcher.reads_messages |= name == "get" and len(self) == 1
-        raise AttributeError(f"'str' object has no attribute {name!r}")
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[type, tuple[str]]:
-        return str, (str(self),)
 
 
 class VerlConvention:

@@ -1,7 +1,6 @@
 """A user's function as a reward whose results can be trusted."""
 
 import inspect
-import zlib
 from collections.abc import Callable
 from concurrent.futures import Future
 from types import FrameType
@@ -10,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from rlhfjax import event_loop
-from rlhfjax.errors import UserError, error_and_place, require
-from rlhfjax.rewards.conventions import TextsOrMessages, convention_of
+from rlhfjax.errors import UserError, error_and_place
+from rlhfjax.rewards.conventions import convention_of
 from rlhfjax.rewards.responses import Sampled, Scores
+from rlhfjax.user_code import code_digest
+from rlhfjax.user_code.credentials import quoted, redacted, safe_cause
 
 
 class FunctionReward:
@@ -24,13 +25,7 @@ class FunctionReward:
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._awaited: list[tuple[Any, Future[Any]]] = []
         self._scores: Scores | None = None
-
-    @property
-    def digest(self) -> str:
-        try:
-            return f"{zlib.crc32(inspect.getsource(self.function).encode()):08x}"
-        except (OSError, TypeError):
-            return ""
+        self.digest = code_digest(function)
 
     @property
     def waiting_frame(self) -> FrameType | None:
@@ -39,7 +34,6 @@ class FunctionReward:
 
     def start(self, batch: Sampled) -> None:
         self._scores, self._results, self._awaited = Scores(np.empty(0)), [], []
-        self._had_messages = getattr(self._convention, "reads_messages", False)
         for call in self._convention.calls(batch, batch.tagged if self._keeps_tags else batch.texts, self._scores):
             result = call()
             if inspect.iscoroutine(result):
@@ -53,15 +47,9 @@ class FunctionReward:
                 self.start(batch)
             results = [x.result() if isinstance(x, Future) else x for x in self._results]
         except (Exception, SystemExit) as error:
-            if isinstance(self._convention, TextsOrMessages) and any(batch.conversations):
-                self._convention.saw(error)
-            if not self._asked_for_messages:
-                raise UserError(
-                    f"The reward {self.name} raised {error_and_place(error)}. Mend it and run again."
-                ) from error
+            message = f"The reward {self.name} raised {redacted(error_and_place(error))}. Mend it and run again."
+            raise UserError(message) from safe_cause(error)
         scores, self._scores = self._scores, None
-        if self._asked_for_messages:
-            return self.finish(batch)
         assert scores is not None
         scores.values = self._checked(self._convention.values(results, scores), batch)
         return scores
@@ -71,26 +59,22 @@ class FunctionReward:
             future.cancel()
         self._scores, self._awaited = None, []
 
-    @property
-    def _asked_for_messages(self) -> bool:
-        return getattr(self._convention, "reads_messages", False) and not self._had_messages
-
     def _checked(self, result: Any, batch: Sampled) -> np.ndarray:
         try:
             scores = np.asarray(result)
         except (TypeError, ValueError):
             scores = np.asarray(None)
-        require(
-            scores.shape == (len(batch),),
-            f"The reward {self.name} must return one number for each of {len(batch)} rows, but returned "
-            + (f"{len(scores)}." if scores.ndim == 1 else f"{repr(result)[:60]}."),
-        )
-        for score, prompt, response in zip(result, *batch.texts, strict=True):
-            require(
-                score is None or _is_finite(score),
-                f"The reward {self.name} gave {str(score)[:40]!r}, not a finite number, for the prompt "
-                f"{prompt[-60:]!r} and the response {response[:60]!r}. Mend it and run again.",
+        if scores.shape != (len(batch),):
+            raise UserError(
+                f"The reward {self.name} must return one number for each of {len(batch)} rows, but returned "
+                + (f"{len(scores)}." if scores.ndim == 1 else f"{quoted(result)}.")
             )
+        for score, prompt, response in zip(result, *batch.texts, strict=True):
+            if score is not None and not _is_finite(score):
+                raise UserError(
+                    f"The reward {self.name} gave {quoted(str(score))}, not a finite number, for the prompt "
+                    f"{prompt[-60:]!r} and the response {response[:60]!r}. Mend it and run again."
+                )
         return scores.astype(np.float32)
 
 

@@ -1,6 +1,6 @@
 """A batch of sampled responses in each form that a reward may ask for, and what a reward makes of them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,15 @@ class Sampled:
     def __len__(self) -> int:
         return len(self.response_ids)
 
+    def only(self, rows: list[int]) -> "Sampled":
+        def taken(cells: list[Any]) -> list[Any]:
+            return [cells[row] for row in rows]
+
+        lists: dict[str, Any] = {name: taken(x) for name, x in vars(self).items() if isinstance(x, list)}
+        texts, tagged = (Texts(*map(taken, x)) for x in (self.texts, self.tagged))
+        columns = {name: taken(cells) for name, cells in self.columns.items()}
+        return replace(self, texts=texts, tagged=tagged, columns=columns, **lists)
+
     def prompts_and_replies(self, texts: Texts) -> tuple[list[Any], list[Any]]:
         """Messages for the rows that are conversations, and `texts` for the others."""
         rows = list(zip(self.conversations, *texts, strict=True))
@@ -54,6 +63,21 @@ class Scores:
     """Further `[B]` arrays, whose means are logged by name."""
     notes: dict[str, list[Any]] = field(default_factory=dict)
     """Further fields for each row of samples.jsonl."""
+    failures: dict[int, str] = field(default_factory=dict)
+    """Why the machinery could not score a row, by its index. Unlike where a reward does not apply, no sum is left."""
+
+    def spread(self, rows: list[int], size: int) -> "Scores":
+        """These are the scores of `rows`, in a batch of `size` whose other rows have none."""
+
+        def placed(values: np.ndarray) -> np.ndarray:
+            whole = np.full(size, np.nan, np.float32)
+            whole[rows] = values
+            return whole
+
+        figures = {name: placed(x) for name, x in self.figures.items()}
+        by_row = {name: dict(zip(rows, cells, strict=False)) for name, cells in self.notes.items()}
+        notes = {name: [cells.get(row) for row in range(size)] for name, cells in by_row.items()}
+        return Scores(placed(self.values), figures, notes, {rows[i]: why for i, why in self.failures.items()})
 
 
 def mean_where_scored(values: np.ndarray) -> np.floating:

@@ -1,6 +1,6 @@
 """A run's rewards together: each by name, and their weighted sum."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 from types import FrameType
 
@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from rlhfjax.errors import require
 from rlhfjax.hub.source import Source
-from rlhfjax.rewards.built_in import BuiltInReward, built_in_reward, is_built_in
+from rlhfjax.rewards.built_in import BuiltInReward, built_in_reward, is_built_in, math_match
 from rlhfjax.rewards.classifier import ClassifierReward
 from rlhfjax.rewards.functions import FunctionReward
 from rlhfjax.rewards.options import RewardOptions, RewardSource, is_function
@@ -43,6 +43,8 @@ class Rewards:
             names = (name, *(f"{name}_{number}" for number in range(2, len(sources) + 1)))
             self._rewards[next(x for x in names if x not in self._rewards)] = self._load(source)
         self._weights = np.array(options.reward_weights or [1.0] * len(sources))
+        # A reward with a weight of 0 is only watched, so it neither gives a row a score nor takes it away.
+        self._counted = [name for name, x in zip(self._rewards, self._weights, strict=True) if x] or [*self._rewards]
 
     def _load(self, source: RewardSource) -> Reward:
         o = self._options
@@ -61,6 +63,16 @@ class Rewards:
         return ClassifierReward(source, label, mesh=self._mesh, text=o.reward_text)
 
     @property
+    def summary(self) -> list[str]:
+        read = (x for x in self._rewards.values() if isinstance(x, BuiltInReward) and x.column)
+        return [f"--reward {x.name} reads its answers from the column {x.column!r}." for x in read]
+
+    @property
+    def can_fail(self) -> bool:
+        """For single rows. A function that raises stops the run."""
+        return any(isinstance(x, BuiltInReward) and x.score is math_match for x in self._rewards.values())
+
+    @property
     def truncated(self) -> int:
         return sum(x.truncated for x in self._rewards.values() if isinstance(x, ClassifierReward))
 
@@ -74,20 +86,36 @@ class Rewards:
         }
         return {name: digest for name, digest in found.items() if digest}
 
-    def __call__(self, batch: Sampled) -> Scores:
-        """A reward that does not apply to a row adds nothing to it. If none applies, the row's score is NaN."""
-        parts = self._of_functions(batch)
+    def __call__(self, batch: Sampled, failed: Container[int] = ()) -> Scores:
+        """A reward that does not apply to a row adds nothing to it. If none applies, or one fails, the score is NaN.
+
+        No function sees the `failed` rows, whose environments may be broken or still busy.
+        """
+        rows = [row for row in range(len(batch)) if row not in failed]
+        found = self._of_functions(batch.only(rows)) if rows else {}
+        parts = {name: found.get(name, Scores(np.empty(0))) for name in self._rewards}
         for name, reward in self._rewards.items():
-            if isinstance(reward, ClassifierReward):
-                parts[name] = Scores(reward.of_sampled(batch, self._separator))
+            if isinstance(reward, ClassifierReward):  # on a mesh, every host must bring as many rows
+                parts[name] = Scores(reward.of_sampled(batch, self._separator)[rows])
+        parts = {name: part.spread(rows, len(batch)) for name, part in parts.items()}
         values = np.stack([parts[name].values for name in self._rewards])
-        total = np.where(np.isnan(values).all(0), np.nan, np.nansum(self._weights[:, None] * values, 0))
-        scores = Scores(total.astype(np.float32))
+        applies = ~np.isnan([parts[name].values for name in self._counted]).all(0)
+        scores = Scores(np.where(applies, np.nansum(self._weights[:, None] * values, 0), np.nan).astype(np.float32))
+        scores.failures = {row: why for name in self._counted for row, why in parts[name].failures.items()}
+        scores.values[list(scores.failures)] = np.nan
         for name in self._rewards:
             scores.figures[f"reward/{name}"] = parts[name].values
             scores.figures |= {f"reward/{name}/{key}": x for key, x in parts[name].figures.items()}
             scores.notes |= parts[name].notes
         return scores
+
+    def lacks_a_term(self, figures: dict[str, np.ndarray], prompts: np.ndarray) -> np.ndarray:
+        """The responses that a reward gave None, though it scored another response to the same one of `prompts`.
+
+        It applies to that prompt, then, and a 0 in its place would rank the response against the others.
+        """
+        missing = (np.isnan(figures[f"reward/{name}"]) for name in self._counted)
+        return np.any([x & np.isin(prompts, prompts[~x]) for x in missing], 0)
 
     def _of_functions(self, batch: Sampled) -> dict[str, Scores]:
         """The async ones run in the background all the while."""

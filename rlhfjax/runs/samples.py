@@ -32,7 +32,7 @@ def sample_records(
     ]
     for name, cells in scores.notes.items():
         for sample, cell in zip(samples, cells, strict=False):
-            sample.setdefault("notes", {})[name] = str(cell)
+            sample.setdefault("notes", {})[name] = cell
     if token_kl is not None:
         for sample, pieces, kl in zip(
             samples, token_texts(tokenizer, rollout), np.asarray(token_kl)[own], strict=False

@@ -1,10 +1,14 @@
 from dataclasses import replace
 
+import math_verify.grader
+import math_verify.parser
+import numpy as np
 import pytest
+from math_verify.errors import TimeoutException
 
 from rlhfjax.errors import UserError
 from rlhfjax.rewards.responses import Texts
-from tests.rewards.batches import sampled, values
+from tests.rewards.batches import sampled, scored, values
 
 
 @pytest.mark.parametrize(
@@ -61,3 +65,36 @@ def test_mistakes_are_named(source, message):
 
 def test_any_of_several_references_is_accepted():
     assert values("exact-match", sampled(["b", "c", "a"], answer=[["a", "b"], ["a", "b"], []])) == [1, 0, None]
+
+
+@pytest.mark.parametrize("reward", ["math", "exact-match"])
+def test_the_final_answers_column_is_read_and_not_the_worked_solution(reward):
+    worked = ["Of $9$ eggs one breaks, so eight are left. To check: $8+1=9$."] * 2
+    assert values(reward, sampled(["8", "9"], solution=worked, final_answer=[["8"]] * 2)) == [1, 0]
+    assert values(reward, sampled(["8", "9"], solution=["8", "8"])) == [1, 0]
+
+
+@pytest.mark.parametrize("columns", [("answer", "Final Answer"), ("solution", "output"), ("solution", "my_answer")])
+def test_two_columns_that_could_hold_the_answer_are_refused(columns):
+    batch = sampled(["1"], **{name: ["1"] for name in columns})
+    with pytest.raises(UserError, match=f"could be in the column {columns[0]!r} or {columns[1]!r}"):
+        values("math", batch)
+    assert values(f"math:{columns[1]}", batch) == [1]
+
+
+@pytest.mark.parametrize("error", [TimeoutException, RecursionError])
+@pytest.mark.parametrize(
+    ("module", "name"), [(math_verify.grader, "sympy_expr_eq"), (math_verify.parser, "extract_target_from_pred")]
+)
+def test_an_answer_that_math_verify_gives_out_on_has_no_score(monkeypatch, module, name, error):
+    real = getattr(module, name)
+
+    def gives_out(*arguments, **keywords):
+        if "77" in str(arguments[:2]).partition("re.compile")[0]:
+            raise error
+        return real(*arguments, **keywords)
+
+    monkeypatch.setattr(module, name, gives_out)
+    scores = scored(["math", "pattern:."], sampled(["5", "6", "77"], answer=["5"] * 3))
+    np.testing.assert_array_equal(scores.values, [2, 1, np.nan])
+    assert list(scores.failures) == [2] and "math-verify" in scores.failures[2]

@@ -1,5 +1,6 @@
 import asyncio
 import json
+from dataclasses import replace
 from functools import partial
 
 import jax.numpy as jnp
@@ -73,6 +74,7 @@ def test_rewards_are_weighted_and_named_and_none_does_not_apply():
     batch = sampled("xyz")
     assert values([first, second, first], batch, reward_weights=(2, 0.5, 1)) == [8, 10, None]
     assert list(scored([first, second, first], batch).figures) == ["reward/first", "reward/second", "reward/first_2"]
+    assert values([first, second], batch, reward_weights=(1, 0)) == [1, None, None], "a watched reward gives no score"
     with pytest.raises(UserError, match="has 1 weights for 2 rewards"):
         values([first, second], reward_weights=(1,))
 
@@ -125,18 +127,23 @@ async def awaiting(prompts, completions, **kwargs):
         awaiting,
     ],
 )
-def test_prompts_and_completions_are_messages_for_a_function_that_reads_them_so(function):
+def test_completions_are_messages(function):
     assert values(function, sampled(["", "abc"], chat=True)) == [0, 3]
 
 
-def test_and_stay_texts_with_no_further_keywords_for_one_that_does_not():
+def test_the_name_of_the_second_parameter_alone_decides_between_messages_and_texts():
     calls = []
 
-    def released(prompts, completions, **columns):
-        calls.append(json.dumps([prompts, completions, columns]))
-        return [completion[0] == "x" and completion.upper() == "X" for completion in completions]
+    def tests_only(prompts, completions, **kwargs):
+        return ["tool_calls" in completion[0] for completion in completions]
 
-    assert values(released, sampled(chat=True, id=[1, 2])) == [1, 0]
+    def ours(prompts, responses, **columns):
+        calls.append(json.dumps([prompts, responses, columns]))
+        return [response[0] == "x" for response in responses]
+
+    turns = [[{"role": "assistant", "content": "", "tool_calls": []}], [{"role": "assistant", "content": "y"}]]
+    batch = replace(sampled(chat=True, id=[1, 2]), episodes=turns)
+    assert values(tests_only, batch) == values(ours, batch) == [1, 0]
     assert calls == ['[["a", "b"], ["x", "y"], {"id": [1, 2]}]']
 
 
@@ -175,7 +182,7 @@ def test_special_tags_reach_a_function_on_request():
 
 
 def test_a_column_may_be_named_completions_or_hold_verls_json():
-    assert values(lambda queries, outputs, completions: completions, sampled(completions=[4, 5])) == [4, 5]
+    assert values(lambda queries, responses, completions: completions, sampled(completions=[4, 5])) == [4, 5]
     batch = sampled(reward_model=['{"ground_truth": "x"}'] * 2)
     assert values(lambda solution_str, ground_truth: solution_str == ground_truth, batch) == [1, 0]
 

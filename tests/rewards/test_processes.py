@@ -17,9 +17,9 @@ import multiprocessing, signal
 def length(text):
     return len(text) if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL else -1
 
-def pooled(prompts, completions, method):
+def pooled(prompts, responses, method):
     with multiprocessing.get_context(method[0]).Pool(1) as pool:
-        return pool.map(length, completions)
+        return pool.map(length, responses)
 """
 STUCK = {
     "asleep": "import time\ndef f(prompts, responses):\n while True:\n  try: time.sleep(99)\n  except Exception: 0",
