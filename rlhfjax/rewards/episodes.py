@@ -2,23 +2,34 @@
 
 import asyncio
 import inspect
-import json
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager, suppress
 from functools import partial
+from pathlib import Path
+from traceback import FrameSummary
 from typing import Any
 
+from rlhfjax import event_loop
 from rlhfjax.data.reading.messages import Message, Messages
 from rlhfjax.data.tokenizing.tool_calls import Turn
-from rlhfjax.errors import UserError, error_and_place, first_line, require
+from rlhfjax.errors import UserError, error_and_place, require, users_line
+from rlhfjax.rewards.arguments import ArgumentError, Parameters
+from rlhfjax.rewards.environments import Instance
 from rlhfjax.rewards.options import EpisodeOptions
-from rlhfjax.rewards.tools import Tool, describe, load_tools
-from rlhfjax.rewards.workers import TimedOutError, Worker
+from rlhfjax.rewards.processes import CrashedError, ToolProcesses
+from rlhfjax.rewards.tools import describe, load_tools
+from rlhfjax.rewards.workers import CallError, TimedOutError
 from rlhfjax.user_code import CODE_SUFFIX, code_digest, import_function
+from rlhfjax.user_code.credentials import quoted, redacted, safe_cause
 
 Observation = str | Messages | None
-COUNTS = ("turns", "tool_calls", "tool_errors", "tool_timeouts", "observations_cut", "out_of_turns", "out_of_tokens")
+COUNTS = (
+    *("turns", "tool_calls", "tool_errors", "tool_timeouts"),
+    *("observations_cut", "out_of_turns", "out_of_tokens", "failed"),
+)
+NOT_TOOLS = ("reset", "get_reward", "close")
 
 
 class World:
@@ -28,23 +39,28 @@ class World:
         self.options, self._tell, self._told = options, tell, set[str]()
         source, functions = options.environment, load_tools(options.tools)
         self.factory = import_function("--environment", source) if isinstance(source, str) else source
-        try:
-            probe = self.factory() if self.factory else None
-        except Exception as error:
-            raise UserError(f"--environment, made with no arguments, raised {error_and_place(error)}") from error
-        self.name, methods = type(probe).__name__, dict(inspect.getmembers(type(probe), inspect.isfunction))
-        self.has_step = "step" in methods and methods["step"].__annotations__.get("return") not in (str, "str")
-        self.gives_rewards = self.has_step or "get_reward" in methods
-        public = [name for name in methods if not name.startswith("_") and name not in ("reset", "get_reward")]
-        self.methods = [] if self.has_step else public
-        require(
-            probe is None or self.has_step or self.methods or functions,
-            f"--environment {self.name} has no method step(reply), and no other public method to serve as a tool.",
-        )
-        self.schemas = describe([*functions, *(getattr(probe, name) for name in self.methods)])
-        self.functions = {x["function"]["name"]: tool for x, tool in zip(self.schemas, functions, strict=False)}
         code = {"tool": functions, "environment": self.factory}
         self.digests = {name + CODE_SUFFIX: code_digest(x) for name, x in code.items() if x}
+        with _probe(self.factory, options.tool_timeout) as probe:
+            self.name, methods = type(probe).__name__, dict(inspect.getmembers(type(probe), inspect.isfunction))
+            self.has_step = "step" in methods and methods["step"].__annotations__.get("return") not in (str, "str")
+            self.gives_rewards = self.has_step or "get_reward" in methods
+            public = [name for name in methods if not name.startswith("_") and name not in NOT_TOOLS]
+            self.methods = [] if self.has_step else public
+            require(
+                probe is None or self.has_step or self.methods or functions,
+                f"--environment {self.name} has no method step(reply), and no other public method to serve as a tool.",
+            )
+            require(
+                "close" not in methods or _needs_no_arguments(probe.close),
+                f"--environment {self.name}: close() ends an episode and gets no arguments. Give a tool another name.",
+            )
+            tools = [*functions, *(getattr(probe, name) for name in self.methods)]
+        self.schemas = describe(tools)
+        names = [schema["function"]["name"] for schema in self.schemas]
+        self.parameters = dict(zip(names, map(Parameters, tools), strict=True))
+        self.functions = dict(zip(names, functions, strict=False))
+        self.processes = ToolProcesses(self.functions, options.tool_timeout, lambda news: tell(redacted(news)))
 
     def tell_once(self, kind: str, text: str) -> None:
         if kind not in self._told:
@@ -52,120 +68,170 @@ class World:
             self._tell(text)
 
 
+@contextmanager
+def _probe(factory: Callable[[], Any] | None, timeout: float | None) -> Iterator[Any]:
+    """An instance to look at. It is never reset, so its `close` may well fail."""
+    if factory is None:
+        yield None
+        return
+    instance = Instance(factory, timeout)
+    with chdir(Path.cwd()):
+        try:
+            event_loop.start(instance.worker.call(instance.make)).result()
+            yield instance.environment
+        except TimedOutError:
+            raise UserError("--environment: making it passed --tool-timeout. Raise it, and run again.") from None
+        except CallError as error:
+            problem = redacted(error_and_place(error.cause))
+            raise UserError(f"--environment, made with no arguments, raised {problem}") from safe_cause(error.cause)
+        finally:
+            event_loop.start(instance.close()).result()
+
+
+def _needs_no_arguments(function: Callable[..., Any]) -> bool:
+    with suppress(TypeError):
+        inspect.signature(function).bind()
+        return True
+    return False
+
+
+class _FailedError(Exception):
+    """Ends the episode with no score."""
+
+
 class Episode:
-    """Its coroutines run on the event loop, one at a time."""
+    """Its coroutines run on the event loop: `reset`, `answer` for each turn, `finish`, and in any case `close`."""
 
     def __init__(self, world: World) -> None:
-        self._world, self._worker = world, Worker(world.options.tool_timeout)
-        self.environment: Any = None
+        self._world = world
+        self._instance = Instance(world.factory, world.options.tool_timeout) if world.factory else None
         self.rewards: list[float] = []
         """The environment's, one for each turn."""
         self.counts: Counter[str] = Counter()
+        self.failure = ""
+        """Why the episode has no score."""
+
+    @property
+    def environment(self) -> Any:
+        return self._instance and self._instance.environment
 
     async def reset(self, prompt: Any, columns: dict[str, Any]) -> str | None:
         """Returns what the environment adds to the prompt."""
-        if self._world.factory is None:
-            return None
-        self.environment = await self._required("making it", self._world.factory)
-        if not hasattr(self.environment, "reset"):
-            return None
-        parameters = inspect.signature(self.environment.reset).parameters
-        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        wanted = {name: cell for name, cell in columns.items() if takes_all or name in parameters}
-        wanted |= {"prompt": prompt} if "prompt" in parameters or (takes_all and not self._world.has_step) else {}
-        opening = await self._required("reset", partial(self.environment.reset, **wanted))
-        require(
-            opening is None or isinstance(opening, str),
-            f"--environment: reset must return None, or text to add to the prompt, not {repr(opening)[:60]}.",
-        )
-        return opening
+        with suppress(_FailedError):
+            if self._instance:
+                await self._required("making it", self._instance.make)
+            if hasattr(self.environment, "reset"):
+                return await self._opening(prompt, columns)
+        return None
 
     async def answer(self, turn: Turn, may_go_on: bool) -> Observation:
         """What the model reads next. None ends the episode. A tool is not run if its result could not be read."""
         self.counts["turns"] += 1
         self.rewards.append(0.0)
-        if turn.calls or turn.fault:
-            self.counts["tool_calls"] += len(turn.calls)
-            return await self._results(turn) if may_go_on else []
-        if not self._world.has_step:
+        if self.failure:
             return None
-        failure, result = await self._attempt("step", self._worker, partial(self.environment.step, turn.text))
-        if failure:
-            return failure
-        require(
-            isinstance(result, tuple | list) and len(result) == 2,
-            f"--environment: step must return (observation, reward), not {repr(result)[:60]}.",
-        )
-        self.rewards[-1] = _reward("step", result[1])
-        return _observation(result[0])
+        with suppress(_FailedError):
+            if turn.calls or turn.fault:
+                self.counts["tool_calls"] += len(turn.calls)
+                return await self._results(turn) if may_go_on else []
+            if self._world.has_step:
+                return await self._step(turn.text)
+        return None
+
+    async def finish(self) -> None:
+        """The reward of TRL's `get_reward` falls on the last turn."""
+        if hasattr(self.environment, "get_reward") and not self.failure:
+            with suppress(_FailedError):
+                reward = await self._required("get_reward", self.environment.get_reward)
+                self.rewards[-1] += _reward("get_reward", reward)
 
     async def close(self) -> None:
-        """The reward of TRL's `get_reward` falls on the last turn."""
-        if hasattr(self.environment, "get_reward"):
-            self.rewards[-1] += _reward("get_reward", await self._required("get_reward", self.environment.get_reward))
+        """The score stands, whatever happens here."""
+        if self._instance and (error := await self._instance.close()):
+            self._world.tell_once("close", f"--environment: close raised {redacted(error_and_place(error))[:300]}.")
+
+    async def _opening(self, prompt: Any, columns: dict[str, Any]) -> str | None:
+        signature = inspect.signature(self.environment.reset)
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+        wanted = {name: cell for name, cell in columns.items() if takes_all or name in signature.parameters}
+        if "prompt" in signature.parameters or (takes_all and not self._world.has_step):
+            wanted["prompt"] = prompt
+        opening = await self._required("reset", partial(self.environment.reset, **wanted))
+        if not isinstance(opening, str | None):
+            raise UserError(f"--environment: reset must return None, or text for the prompt, not {quoted(opening)}.")
+        return opening and redacted(opening)
+
+    async def _step(self, reply: str) -> Observation:
+        result = await self._required("step", partial(self.environment.step, reply))
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise UserError(f"--environment: step must return (observation, reward), not {quoted(result)}.")
+        self.rewards[-1] = _reward("step", result[1])
+        return _observation(result[0])
 
     async def _results(self, turn: Turn) -> Messages:
         if turn.fault:
             self.counts["tool_errors"] += 1
             return [{"role": "tool", "content": f"Error: {turn.fault}"}]
         if self.environment is None:
-            return await asyncio.gather(
-                *(self._result(x, Worker(self._world.options.tool_timeout)) for x in turn.calls)
-            )
-        return [await self._result(call, self._worker) for call in turn.calls]  # in order, since they share a state
+            return await asyncio.gather(*map(self._result, turn.calls))
+        return [await self._result(call) for call in turn.calls]  # in order, since they share a state
 
-    async def _result(self, call: dict[str, Any], worker: Worker) -> Message:
+    async def _result(self, call: dict[str, Any]) -> Message:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
-        tools = self._world.functions | {method: getattr(self.environment, method) for method in self._world.methods}
-        content = _misuse(tools, name, arguments)
-        if content:
-            self.counts["tool_errors"] += 1
-        else:
-            failure, result = await self._attempt(name, worker, partial(tools[name], **arguments))
-            content = failure or _as_text(result)
-        return {"role": "tool", "name": name, "content": content}
+        return {"role": "tool", "name": name, "content": redacted(await self._content(name, arguments))}
 
-    async def _attempt(self, name: str, worker: Worker, call: Callable[[], Any]) -> tuple[str, Any]:
-        """What the model is told of a failure, or else the result."""
+    async def _content(self, name: str, arguments: dict[str, Any]) -> str:
+        """What the model reads of one call."""
+        world = self._world
+        if name not in world.parameters:
+            self.counts["tool_errors"] += 1
+            return f"Error: there is no tool {name!r}. The tools are: {', '.join(world.parameters)}."
         try:
-            return "", await worker.call(call)
+            arguments = world.parameters[name].validated(arguments)
+            if name in world.functions:
+                outcome = await world.processes.call(name, arguments)
+            else:
+                outcome = await self._open().worker.outcome(getattr(self.environment, name), arguments)
+        except ArgumentError as error:
+            self.counts["tool_errors"] += 1
+            return f"Error: {name}: {error}."
+        except CrashedError as error:
+            raise self._failed(f"{name} crashed", f"The tool {name} gave no result: {error}") from None
         except TimedOutError:
             self.counts["tool_timeouts"] += 1
-            self._world.tell_once(f"{name} slow", f"{name} passed --tool-timeout. tool_timeouts counts such calls.")
-            return f"Error: {name} timed out.", None
-        except (Exception, SystemExit) as error:
-            self.counts["tool_errors"] += 1
-            news = (
-                f"{name} raised {error_and_place(error)[:300]}. The model reads such errors; tool_errors counts them."
-            )
-            self._world.tell_once(f"{name} {type(error).__name__}", news)
-            return f"Error: {type(error).__name__}: {first_line(error)}", None
+            if self._instance and self._instance.worker.is_busy:
+                raise self._failed(f"{name} stuck", f"{name} passed --tool-timeout, and could not be ended") from None
+            world.tell_once(f"{name} slow", f"{name} passed --tool-timeout. tool_timeouts counts such calls.")
+            return f"Error: {name} timed out."
+        if isinstance(outcome, str):
+            return outcome
+        kind, text, frames = outcome
+        text, place = redacted(text).strip().partition("\n")[0] or kind, users_line(FrameSummary(*x) for x in frames)
+        self.counts["tool_errors"] += 1
+        news = f"{name} raised {kind}{place}: {text[:300]}. The model reads such errors; tool_errors counts them."
+        world.tell_once(f"{name} {kind}", news)
+        return f"Error: {kind}: {text}"
 
     async def _required(self, what: str, call: Callable[[], Any]) -> Any:
         try:
-            return await self._worker.call(call)
+            return await self._open().worker.call(call)
         except TimedOutError:
-            raise UserError(f"--environment: {what} passed --tool-timeout. Raise it, and run again.") from None
-        except (Exception, SystemExit) as error:
-            raise UserError(f"--environment: {what} raised {error_and_place(error)}. Mend it and run again.") from error
+            raise self._failed(f"{what} slow", f"--environment: {what} passed --tool-timeout") from None
+        except CallError as error:
+            kind, problem = type(error.cause).__name__, error_and_place(error.cause)
+            raise self._failed(f"{what} {kind}", f"--environment: {what} raised {problem}") from None
 
+    def _open(self) -> Instance:
+        """A run that is being stopped closes its environments in the middle of their episodes."""
+        if self._instance is None or self._instance.is_closing:
+            raise _FailedError
+        return self._instance
 
-def _misuse(tools: dict[str, Tool], name: str, arguments: dict[str, Any]) -> str:
-    """The model can reach only the listed tools, and only their own parameters."""
-    if name not in tools:
-        return f"Error: there is no tool {name!r}. The tools are: {', '.join(tools)}."
-    try:
-        inspect.signature(tools[name]).bind(**arguments)
-    except TypeError as error:
-        return f"Error: {name}: {error}."
-    return ""
-
-
-def _as_text(result: Any) -> str:
-    try:
-        return json.dumps(result, ensure_ascii=False) if isinstance(result, dict | list) else str(result)
-    except (TypeError, ValueError) as error:  # no JSON, or an integer of too many digits
-        return repr(result) if isinstance(error, TypeError) else f"Error: {first_line(error)}"
+    def _failed(self, kind: str, reason: str) -> _FailedError:
+        self.failure, self.counts["failed"] = redacted(reason)[:400].removesuffix("."), 1
+        if not (self._instance and self._instance.is_closing):
+            self._world.tell_once(kind, f"{self.failure}. Such an episode has no score; failed counts them.")
+        return _FailedError()
 
 
 def _reward(method: str, value: Any) -> float:
@@ -173,13 +239,14 @@ def _reward(method: str, value: Any) -> float:
         reward = math.nan if isinstance(value, str) else float(0 if value is None else value)
     except (TypeError, ValueError, OverflowError):
         reward = math.nan
-    require(abs(reward) < 3e38, f"--environment: {method} gave the reward {repr(value)[:40]}, not a finite number.")
+    if not abs(reward) < 3e38:
+        raise UserError(f"--environment: {method} gave the reward {quoted(value)}, not a finite number.")
     return reward
 
 
 def _observation(value: Any) -> Observation:
     if value is None or isinstance(value, str):
-        return value
+        return value and redacted(value)
     messages = [value] if isinstance(value, dict) else value
     require(
         isinstance(messages, list)
@@ -187,6 +254,6 @@ def _observation(value: Any) -> Observation:
         and all(isinstance(m, dict) and isinstance(m.get("content"), str) for m in messages)
         and all(m.get("role") in ("user", "tool", "system") for m in messages),
         "--environment: an observation must be None, text, or messages with text and the role user, tool or system; "
-        f"not {repr(value)[:60]}.",
+        f"not {quoted(value)}.",
     )
-    return [{key: str(m[key]) for key in ("role", "content", "name") if key in m} for m in messages]
+    return [{key: redacted(str(m[key])) for key in ("role", "content", "name") if key in m} for m in messages]

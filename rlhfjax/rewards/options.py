@@ -61,10 +61,10 @@ class EpisodeOptions:
     """The most turns of the model in an episode. --max-new-tokens limits the whole episode, observations included."""
     max_turn_tokens: int | None = None
     """The most tokens in one turn. A turn that is cut there is answered as it stands."""
-    max_observation_tokens: int = 512
-    """A longer result of a tool, or message of the environment, is cut to this many tokens."""
+    max_observation_tokens: int | None = None
+    """Cut a tool's result, or a message of the environment, to this many tokens. By default it is read whole."""
     tool_timeout: float | None = 60.0
-    """After this many seconds, a call of a tool or of the environment's step is answered with an error."""
+    """Seconds after which a call is ended. The model reads an error for a tool; a late step leaves no score."""
 
     def __post_init__(self) -> None:
         require_positive(self, "max_turns", "max_turn_tokens", "max_observation_tokens", "tool_timeout")

@@ -11,7 +11,7 @@ import numpy as np
 from rlhfjax import event_loop
 from rlhfjax.algorithms.sampler import Sampler, Snapshot
 from rlhfjax.data.reading.messages import Messages
-from rlhfjax.data.tokenizing.observations import ObservationEncoder
+from rlhfjax.data.tokenizing.observations import MOST_CHARACTERS_PER_TOKEN, ObservationEncoder
 from rlhfjax.data.tokenizing.prompts import PromptSource
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.tokens import markers
@@ -109,8 +109,8 @@ class Player:
             for future in waiting.values():
                 future.cancel()
         with fail_together():
-            for closing in [event_loop.start(row.episode.close()) for row in rows]:
-                closing.result()
+            for finishing in [event_loop.start(row.episode.finish()) for row in rows]:
+                finishing.result()
         responses = sampler.finish(decoding)
         is_cut = np.array([row.episode.counts["out_of_tokens"] > 0 or row.before_call is not None for row in rows])
         return responses.replace(ended=to_host(responses.ended) & ~is_cut), Played(rows, idle)
@@ -140,6 +140,9 @@ class Player:
         for message in messages:
             message["content"], is_cut = self._observations.shortened(message["content"])
             counts["observations_cut"] += is_cut
+        if sum(len(m["content"]) for m in messages) > MOST_CHARACTERS_PER_TOKEN * row.limit:  # not worth encoding
+            counts["out_of_tokens"] += 1
+            return None
         if isinstance(observation, str) and row.source.content is None:
             ids = self._observations.of_text(messages[0]["content"])
         else:

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and a hang-up let the step under way finish."""
+"""Ctrl-C, SIGTERM and a hang-up let the step under way finish, and never leave an environment open."""
 
 import os
 import signal
@@ -13,6 +13,7 @@ from rlhfjax.reports.console import complain
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _usual: dict[int, Any] = {}
 """The handlers that ours stand in for."""
+_cleanups: list[Callable[[], None]] = []
 _forking = threading.local()
 
 
@@ -28,6 +29,7 @@ def deferred_interrupt() -> Iterator[threading.Event]:
         while _usual:
             number, handler = _usual.popitem()
             signal.signal(number, handler or signal.SIG_DFL)
+        _stand_in_for_default()
 
     def defer(number: int, _: Any) -> None:
         interrupted.set()
@@ -42,6 +44,35 @@ def deferred_interrupt() -> Iterator[threading.Event]:
             yield interrupted
         finally:
             restore()
+
+
+@contextmanager
+def before_a_fatal_signal(clean_up: Callable[[], None]) -> Iterator[None]:
+    """A signal that ends the process unwinds nothing, so `clean_up` is called first."""
+    _cleanups.append(clean_up)
+    _stand_in_for_default()
+    try:
+        yield
+    finally:
+        if clean_up in _cleanups:  # a forked child has none
+            _cleanups.remove(clean_up)
+        _stand_in_for_default()
+
+
+def _stand_in_for_default() -> None:
+    """Only while there is something to clean up, since a handler of ours must wait for XLA."""
+    for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        if signal.getsignal(number) in (signal.SIG_DFL, _clean_up_and_end):
+            signal.signal(number, _clean_up_and_end if _cleanups else signal.SIG_DFL)
+
+
+def _clean_up_and_end(number: int, _: Any) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    try:
+        for clean_up in _cleanups:
+            clean_up()
+    finally:
+        signal.raise_signal(number)
 
 
 @contextmanager
@@ -80,6 +111,9 @@ def _in_child() -> None:
     if signal.SIGTERM in _usual:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGTERM, _usual.pop(signal.SIGTERM) or signal.SIG_DFL)
+    if _cleanups:
+        _cleanups.clear()
+        _stand_in_for_default()
     _after_fork()
 
 

@@ -1,7 +1,9 @@
 """What a policy is asked, and how its answers are scored. Training and evaluation share it."""
 
 import json
+import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -19,12 +21,17 @@ from rlhfjax.hub import Pretrained
 from rlhfjax.parallel.devices import Devices
 from rlhfjax.parallel.hosts import all_gather_hosts, all_gather_texts, fail_together
 from rlhfjax.recipes.online import TaskOptions
-from rlhfjax.reports.console import complain
+from rlhfjax.reports.console import complain, say
+from rlhfjax.rewards.environments import close_abandoned
 from rlhfjax.rewards.episodes import COUNTS, Episode, World
 from rlhfjax.rewards.responses import Scores
 from rlhfjax.rewards.weighted import Rewards
 from rlhfjax.runs.episodes import Played, Player, Row
+from rlhfjax.runs.failures import Failures
+from rlhfjax.runs.interrupts import before_a_fatal_signal
 from rlhfjax.runs.text import as_sampled, of_episodes
+
+NARROWEST_OPENED = 16
 
 
 class PromptBatch(NamedTuple):
@@ -35,6 +42,8 @@ class PromptBatch(NamedTuple):
     sources: list[PromptSource]
     step: int = 0
     total_steps: int = 0
+    table_rows: np.ndarray | None = None
+    """Of the global batch. Responses to one prompt have the same."""
 
 
 class Answered(NamedTuple):
@@ -55,6 +64,16 @@ class Task:
         self.encoder = options.prompt_encoder(model.tokenizer, renderer, self.world.schemas if self.world else [])
         self.has_rewards = bool(options.reward or (self.world and self.world.gives_rewards))
         self.rewards: Rewards | None = None
+        self._failures = Failures()
+        self._open = ExitStack()
+        """Closes the latest batch's environments."""
+        weakref.finalize(self, self._open.close)
+
+    def close(self) -> None:
+        """Closes the environments of a batch that was never scored, and ends the tools' processes."""
+        self._open.close()
+        if self.world:
+            self.world.processes.close()
 
     def load_rewards(self) -> dict[str, str]:
         """Returns the digests of the rewards, the tools and the environment."""
@@ -62,6 +81,8 @@ class Task:
             mesh = self._devices.mesh if self._devices.is_sharded else None
             separator = " " if self._model.config.is_encoder_decoder else ""
             self.rewards = Rewards(self._options, self.encoder.other_columns.values(), mesh, separator, complain)
+            for line in self.rewards.summary:
+                say(line)
         return (self.rewards.digests if self.rewards else {}) | (self.world.digests if self.world else {})
 
     def batch(self, table: Table, rows: np.ndarray, width: int) -> PromptBatch:
@@ -69,7 +90,7 @@ class Task:
         columns = table.take(rows[self._devices.own_rows(len(rows))])
         arrays: Any = pad(columns["tokens"], width)
         others, sources = self.encoder.unpack(columns["other_columns"]), self.encoder.sources(columns["source"])
-        return PromptBatch(Prompts(*arrays), others, sources)
+        return PromptBatch(Prompts(*arrays), others, sources, table_rows=rows)
 
     def responder(
         self, sampling: Sampling, group: int, slots: int | None = None, with_entropy: bool = False
@@ -85,20 +106,39 @@ class Task:
         def respond(snapshot: Snapshot, batch: PromptBatch) -> Answered:
             if self._player is None:
                 return Answered(sampler(group).sample(snapshot, batch.prompts), batch)
-            batch, episodes, is_opened = self._reset(batch)
-            p = batch.prompts
-            limits = [sampling.max_new_tokens] * len(episodes) if p.limits is None else p.limits.tolist()
-            prompts = [tokens[mask].tolist() for tokens, mask in zip(p.tokens, p.mask, strict=True)]
-            rows = list(map(Row, episodes, batch.sources, prompts, limits))
-            responses, played = self._player.play(sampler(1 if is_opened else group), snapshot, p, rows)
+            self._open.close()
+            with ExitStack() as until_read:
+                episodes = self._episodes(len(batch.sources), until_read)
+                batch, is_opened = self._reset(batch, episodes, sampling)
+                p = batch.prompts
+                limits = [sampling.max_new_tokens] * len(episodes) if p.limits is None else p.limits.tolist()
+                prompts = [tokens[mask].tolist() for tokens, mask in zip(p.tokens, p.mask, strict=True)]
+                rows = list(map(Row, episodes, batch.sources, prompts, limits))
+                responses, played = self._player.play(sampler(1 if is_opened else group), snapshot, p, rows)
+                if self.rewards:  # they may read the environments
+                    self._open.push(until_read.pop_all())
             return Answered(responses, batch, played)
 
         return respond
 
-    def _reset(self, batch: PromptBatch) -> tuple[PromptBatch, list[Episode], bool]:
-        """Also returns whether any environment added to its prompt. A group's rows may then differ."""
+    def _episodes(self, count: int, stack: ExitStack) -> list[Episode]:
+        """`stack` closes them."""
         assert self.world is not None
-        episodes, p = [Episode(self.world) for _ in batch.sources], batch.prompts
+        episodes = [Episode(self.world) for _ in range(count)]
+
+        def close() -> None:
+            for closing in [event_loop.start(episode.close()) for episode in episodes]:
+                closing.result()
+
+        if self.world.factory:
+            stack.enter_context(before_a_fatal_signal(close))
+            stack.enter_context(before_a_fatal_signal(close_abandoned))
+            stack.callback(close)
+        return episodes
+
+    def _reset(self, batch: PromptBatch, episodes: list[Episode], sampling: Sampling) -> tuple[PromptBatch, bool]:
+        """Also returns whether any environment added to its prompt. A group's rows may then differ."""
+        p = batch.prompts
         tokens = [row[mask].tolist() for row, mask in zip(p.tokens, p.mask, strict=True)]
         with fail_together():
             started = []
@@ -108,39 +148,63 @@ class Task:
                 started.append(event_loop.start(episode.reset(prompt, columns)))
             openings = [future.result() for future in started]
             opened = list(map(self._opened, tokens, batch.sources, openings))
-        if not all_gather_hosts(np.array([any(openings)])).any():
-            return batch, episodes, False
-        arrays = pad([ids for ids, _ in opened], self._options.max_prompt_tokens)
+        found = all_gather_hosts(np.array([[any(openings), max(len(ids) for ids, _ in opened)]]))
+        is_opened, longest = found.max(0).tolist()
+        if not is_opened:
+            return batch, False
+        arrays = pad([ids for ids, _ in opened], self._opened_width(longest, sampling))
         prompts = p.replace(tokens=arrays[0], mask=arrays[1])
-        return batch._replace(prompts=prompts, sources=[source for _, source in opened]), episodes, True
+        return batch._replace(prompts=prompts, sources=[source for _, source in opened]), True
 
     def _opened(self, tokens: list[int], source: PromptSource, opening: str | None) -> tuple[list[int], PromptSource]:
-        if opening:
-            assert self._player is not None
-            tokens, source = self._player.opened(tokens, source, opening)
+        assert self._player is not None
+        return self._player.opened(tokens, source, opening) if opening else (tokens, source)
+
+    def _opened_width(self, longest: int, sampling: Sampling) -> int:
+        """A power of two, or else the limit, so that few widths compile."""
+        positions, given = self._model.network.max_positions, self._options.max_prompt_tokens
+        problem = f"With what the environment's reset adds, a prompt has {longest} tokens"
+        require(not given or longest <= given, f"{problem}. Raise --max-prompt-tokens.")
+        room = positions - sampling.max_new_tokens
         require(
-            len(tokens) <= self._options.max_prompt_tokens,
-            f"With what the environment's reset adds, a prompt has {len(tokens)} tokens. Raise --max-prompt-tokens.",
+            longest <= room,
+            f"{problem}, and with an episode of {sampling.max_new_tokens} it passes the model's {positions} positions. "
+            "Lower --max-new-tokens.",
         )
-        return tokens, source
+        return min(max(1 << (longest - 1).bit_length(), NARROWEST_OPENED), given or room, room)
 
     def scores(self, answered: Answered) -> Scores:
-        """Of the global batch, with the notes of this host's rows."""
-        responses, batch, played = answered
-        own = Scores(np.zeros(len(batch.sources), np.float32))
-        if self.rewards:
-            progress = {"step": batch.step, "total_steps": batch.total_steps}
-            sampled = as_sampled(self._model, responses, batch.sources, columns=batch.columns, **progress)
-            with fail_together():
-                own = self.rewards(of_episodes(self._model, sampled, played.rows) if played else sampled)
-        if played and self.world:
-            if self.world.gives_rewards:
-                earned = np.array([sum(row.episode.rewards) for row in played.rows], np.float32)
-                own.values, own.figures[f"reward/{self.world.name}"] = np.nan_to_num(own.values) + earned, earned
-            own.figures |= {name: np.array([row.episode.counts[name] for row in played.rows]) for name in COUNTS}
+        """Of the global batch, with the notes of this host's rows. A row that failed has NaN."""
+        with fail_together(), self._open:
+            own = self._own_scores(answered)
         # A function may log a figure on some hosts only.
         lists = map(json.loads, all_gather_texts(json.dumps([*own.figures])))
         names = dict.fromkeys(name for of_host in lists for name in of_host)
         arrays = [own.values, *(own.figures.get(name, np.full(len(own.values), np.nan)) for name in names)]
-        values, *figures = self._devices.all_rows(np.stack(arrays, 1, dtype=np.float32)).T
-        return Scores(values, dict(zip(names, figures, strict=True)), own.notes)
+        values, *columns = self._devices.all_rows(np.stack(arrays, 1, dtype=np.float32)).T
+        figures = dict(zip(names, columns, strict=True))
+        if "failed" in figures:
+            self._failures.check(figures["failed"] > 0, next(iter(own.failures.values()), ""))
+        if self.rewards and answered.batch.table_rows is not None:
+            values = np.where(self.rewards.lacks_a_term(figures, answered.batch.table_rows), np.float32("nan"), values)
+        return Scores(values, figures, own.notes)
+
+    def _own_scores(self, answered: Answered) -> Scores:
+        responses, batch, played = answered
+        episodes = [row.episode for row in played.rows] if played else []
+        failures = {i: episode.failure for i, episode in enumerate(episodes) if episode.failure}
+        own = Scores(np.zeros(len(batch.sources), np.float32))
+        if self.rewards:
+            progress = {"step": batch.step, "total_steps": batch.total_steps}
+            sampled = as_sampled(self._model, responses, batch.sources, columns=batch.columns, **progress)
+            own = self.rewards(of_episodes(self._model, sampled, played.rows) if played else sampled, failures)
+        if episodes and self.world:
+            if self.world.gives_rewards:
+                earned = np.array([np.nan if x.failure else sum(x.rewards) for x in episodes], np.float32)
+                own.values, own.figures[f"reward/{self.world.name}"] = np.nan_to_num(own.values) + earned, earned
+            own.figures |= {name: np.array([x.counts[name] for x in episodes]) for name in COUNTS}
+        own.failures |= failures
+        own.values[list(own.failures)] = np.nan
+        if episodes or (self.rewards and self.rewards.can_fail):
+            own.figures["failed"] = np.array([i in own.failures for i in range(len(own.values))])
+        return own

@@ -85,12 +85,13 @@ def of_episodes(model: Pretrained[Policy], sampled: Sampled, rows: list[Any]) ->
 
         return texts._replace(responses=list(map(answer, rows)))
 
+    environments = [row.episode.environment for row in rows]
     return dataclasses.replace(
         sampled,
         texts=last_turns(sampled.texts, markers(model.tokenizer)),
         tagged=last_turns(sampled.tagged, end_markers(model)),
         episodes=[row.messages for row in rows],
-        environments=None if rows[0].episode.environment is None else [row.episode.environment for row in rows],
+        environments=environments if any(x is not None for x in environments) else None,
     )
 
 

@@ -6,24 +6,12 @@ import threading
 
 import pytest
 
-from rlhfjax import event_loop
 from rlhfjax.data.tokenizing.tool_calls import Turn
 from rlhfjax.errors import UserError
-from rlhfjax.rewards.episodes import Episode, World
+from rlhfjax.rewards.episodes import World
 from rlhfjax.rewards.options import EpisodeOptions
 from tests.episodes.chat import add
-
-
-def run(coroutine):
-    return event_loop.start(coroutine).result(20)
-
-
-def episode(**options):
-    return Episode(World(EpisodeOptions(**options), lambda news: None))
-
-
-def calling(name, **arguments):
-    return Turn("", "", [{"function": {"name": name, "arguments": arguments}}])
+from tests.episodes.worlds import calling, episode, run
 
 
 def stuck() -> str:
@@ -41,11 +29,21 @@ def leaves() -> str:
     raise SystemExit(3)
 
 
+def inverse(x: int) -> float:
+    """Divides.
+
+    Args:
+        x: By what.
+    """
+    return 1 / x
+
+
 @pytest.mark.parametrize(
     ("turn", "words", "counted"),
     [
         (calling("add", a=1, b=2), "3", None),
-        (calling("add", a=1, b="2"), "Error: TypeError: unsupported operand", "tool_errors"),
+        (calling("add", a=1, b="two"), "Error: add: b: Input should be a valid integer", "tool_errors"),
+        (calling("inverse", x=0), "Error: ZeroDivisionError: division by zero", "tool_errors"),
         (calling("add", a=1), "missing a required argument: 'b'", "tool_errors"),
         (calling("eval", source="1"), "there is no tool 'eval'", "tool_errors"),
         (calling("leaves"), "SystemExit(3)", "tool_errors"),
@@ -55,10 +53,12 @@ def leaves() -> str:
     ],
 )
 def test_results_errors_and_timeouts_become_observations(turn, words, counted):
-    one = episode(tools=[add, stuck, stuck_async, leaves], tool_timeout=0.05 if counted == "tool_timeouts" else None)
+    timeout = 0.05 if counted == "tool_timeouts" else None
+    one = episode(tools=[add, inverse, stuck, stuck_async, leaves], tool_timeout=timeout)
     [message] = run(one.answer(turn, may_go_on=True))
     assert message["role"] == "tool" and words in message["content"]
     assert [name for name in ("tool_errors", "tool_timeouts") if one.counts[name]] == ([counted] if counted else [])
+    assert not one.failure
 
 
 class Ledger:
@@ -84,10 +84,10 @@ class Ledger:
 def test_trls_environments_have_their_public_methods_as_tools():
     one = episode(environment=Ledger)
     assert run(one.reset("", {"start": 2, "other": 1})) == "You have 2."
-    assert run(one.answer(calling("step", amount=3), True))[0]["content"] == "5"
+    assert run(one.answer(calling("step", amount="3"), True))[0]["content"] == "5"
     assert "there is no tool" in run(one.answer(calling("reset", start=9), True))[0]["content"]
     assert run(one.answer(Turn("Done.", "Done."), True)) is None
-    run(one.close())
+    run(one.finish())
     assert one.rewards == [0, 0, 5]
 
 
