@@ -16,10 +16,11 @@ from rlhfjax.data.tokenizing.tool_calls import CallParser, Turn
 from rlhfjax.hub import load_policy
 from rlhfjax.runs.online import OnlineJob
 from tests.episodes.chat import TEMPLATE
+from tests.episodes.sharing import compile_once
 from tests.tiny import flat, read_jsonl, tiny_tokenizer
 
 DATA = datasets.Dataset.from_dict({"prompt": ["It", "It is the", "The film is", "A"], "turns": [3, 3, 2, 3]})
-RAGGED = {"max_new_tokens": 44, "max_turn_tokens": 6, "stop_tokens": tuple(range(100, 150)), "batch_size": 8}
+RAGGED = {"max_new_tokens": 32, "max_turn_tokens": 6, "stop_tokens": tuple(range(100, 150)), "batch_size": 8}
 
 
 class Echo:
@@ -53,7 +54,10 @@ def ppo(model, out, **changes):
     return training.train_ppo(training.PPOSettings(model=model, data=DATA, out=out, **options))
 
 
-def test_ragged_episodes_train_on_what_was_sampled_and_resume_exactly(tiny_model, tmp_path, trained_on, one_device):
+def test_ragged_episodes_train_on_what_was_sampled_and_resume_exactly(
+    tiny_model, tmp_path, trained_on, one_device, monkeypatch
+):
+    compile_once(monkeypatch)
     lines = ppo(tiny_model, tmp_path / "whole", steps=2)
     assert lines[0]["kl"] == 0 and max(line["start_ratio_error"] for line in lines) < 1e-4
     assert (lines[0]["turns"], lines[0]["reward/Echo"]) == (2.75, pytest.approx(lines[0]["reward"]))
@@ -99,7 +103,7 @@ def test_all_rows_tools_run_at_once_and_limits_hold(tiny_model, tmp_path, monkey
     together, seen = threading.Barrier(8), []
 
     def look() -> str:
-        """Waits until all rows have called it."""
+        """Waits until all rows have called it. A barrier cannot be pickled, so this runs on threads."""
         together.wait(30)
         return "It is the film " * 9
 
