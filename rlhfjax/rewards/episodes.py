@@ -108,12 +108,19 @@ class Episode:
         self.rewards: list[float] = []
         """The environment's, one for each turn."""
         self.counts: Counter[str] = Counter()
+        self.is_rewarded = False
+        """Whether the environment ever gave a number, and not only None."""
         self.failure = ""
         """Why the episode has no score."""
 
     @property
     def environment(self) -> Any:
         return self._instance and self._instance.environment
+
+    @property
+    def earned(self) -> float:
+        """The environment's part of the score. None from `step` is 0, but from `get_reward` it is no score."""
+        return sum(self.rewards) if (self.is_rewarded or self._world.has_step) and not self.failure else math.nan
 
     async def reset(self, prompt: Any, columns: dict[str, Any]) -> str | None:
         """Returns what the environment adds to the prompt."""
@@ -143,7 +150,7 @@ class Episode:
         if hasattr(self.environment, "get_reward") and not self.failure:
             with suppress(_FailedError):
                 reward = await self._required("get_reward", self.environment.get_reward)
-                self.rewards[-1] += _reward("get_reward", reward)
+                self._earn("get_reward", reward)
 
     async def close(self) -> None:
         """The score stands, whatever happens here."""
@@ -165,8 +172,13 @@ class Episode:
         result = await self._required("step", partial(self.environment.step, reply))
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise UserError(f"--environment: step must return (observation, reward), not {quoted(result)}.")
-        self.rewards[-1] = _reward("step", result[1])
+        self._earn("step", result[1])
         return _observation(result[0])
+
+    def _earn(self, method: str, value: Any) -> None:
+        if value is not None:
+            self.rewards[-1] += _reward(method, value)
+            self.is_rewarded = True
 
     async def _results(self, turn: Turn) -> Messages:
         if turn.fault:
@@ -236,7 +248,7 @@ class Episode:
 
 def _reward(method: str, value: Any) -> float:
     try:
-        reward = math.nan if isinstance(value, str) else float(0 if value is None else value)
+        reward = math.nan if isinstance(value, str) else float(value)
     except (TypeError, ValueError, OverflowError):
         reward = math.nan
     if not abs(reward) < 3e38:

@@ -83,3 +83,11 @@ class Scores:
 def mean_where_scored(values: np.ndarray) -> np.floating:
     scored = values[~np.isnan(values)]
     return scored.mean() if len(scored) else np.float32("nan")
+
+
+def lacks_a_term(term: np.ndarray, prompts: np.ndarray) -> np.ndarray:
+    """The responses that one reward gave None, though it scored another response to the same one of `prompts`.
+
+    It applies to that prompt, then, and a 0 in its place would rank the response against the others.
+    """
+    return np.isnan(term) & np.isin(prompts, prompts[~np.isnan(term)])

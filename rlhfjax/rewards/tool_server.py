@@ -14,6 +14,7 @@ import struct
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, BinaryIO
@@ -75,6 +76,7 @@ def _serve(control: socket.socket) -> None:
     backends = sys.modules.get("jax._src.xla_bridge")
     if threading.active_count() > 1 or (backends and backends.backends_are_initialized()):
         problems = dict.fromkeys(pickled, "loading the tools starts threads, which a fork would lose")
+    warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # what is left are an allocator's or BLAS's threads
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that ended workers are reaped
     try:
         control.sendall(framed(problems))

@@ -109,13 +109,10 @@ class Rewards:
             scores.notes |= parts[name].notes
         return scores
 
-    def lacks_a_term(self, figures: dict[str, np.ndarray], prompts: np.ndarray) -> np.ndarray:
-        """The responses that a reward gave None, though it scored another response to the same one of `prompts`.
-
-        It applies to that prompt, then, and a 0 in its place would rank the response against the others.
-        """
-        missing = (np.isnan(figures[f"reward/{name}"]) for name in self._counted)
-        return np.any([x & np.isin(prompts, prompts[~x]) for x in missing], 0)
+    @property
+    def terms(self) -> list[str]:
+        """The names of the figures that make up the score."""
+        return [f"reward/{name}" for name in self._counted]
 
     def _of_functions(self, batch: Sampled) -> dict[str, Scores]:
         """The async ones run in the background all the while."""

@@ -1,7 +1,7 @@
 """What a policy is asked, and how its answers are scored. Training and evaluation share it."""
 
+import atexit
 import json
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
@@ -24,7 +24,7 @@ from rlhfjax.recipes.online import TaskOptions
 from rlhfjax.reports.console import complain, say
 from rlhfjax.rewards.environments import close_abandoned
 from rlhfjax.rewards.episodes import COUNTS, Episode, World
-from rlhfjax.rewards.responses import Scores
+from rlhfjax.rewards.responses import Scores, lacks_a_term
 from rlhfjax.rewards.weighted import Rewards
 from rlhfjax.runs.episodes import Played, Player, Row
 from rlhfjax.runs.failures import Failures
@@ -67,7 +67,7 @@ class Task:
         self._failures = Failures()
         self._open = ExitStack()
         """Closes the latest batch's environments."""
-        weakref.finalize(self, self._open.close)
+        atexit.register(self._open.close)
 
     def close(self) -> None:
         """Closes the environments of a batch that was never scored, and ends the tools' processes."""
@@ -185,8 +185,11 @@ class Task:
         figures = dict(zip(names, columns, strict=True))
         if "failed" in figures:
             self._failures.check(figures["failed"] > 0, next(iter(own.failures.values()), ""))
-        if self.rewards and answered.batch.table_rows is not None:
-            values = np.where(self.rewards.lacks_a_term(figures, answered.batch.table_rows), np.float32("nan"), values)
+        terms = self.rewards.terms if self.rewards else []
+        terms += [f"reward/{self.world.name}"] if self.world and self.world.gives_rewards else []
+        if (prompts := answered.batch.table_rows) is not None:
+            for term in terms:
+                values = np.where(lacks_a_term(figures[term], prompts), np.float32("nan"), values)
         return Scores(values, figures, own.notes)
 
     def _own_scores(self, answered: Answered) -> Scores:
@@ -200,8 +203,10 @@ class Task:
             own = self.rewards(of_episodes(self._model, sampled, played.rows) if played else sampled, failures)
         if episodes and self.world:
             if self.world.gives_rewards:
-                earned = np.array([np.nan if x.failure else sum(x.rewards) for x in episodes], np.float32)
-                own.values, own.figures[f"reward/{self.world.name}"] = np.nan_to_num(own.values) + earned, earned
+                earned = own.figures[f"reward/{self.world.name}"] = np.array([x.earned for x in episodes], np.float32)
+                # Beside rewards that do not apply, an environment that only gave None does not make a score of 0.
+                applies = ~np.isnan(own.values if self.rewards else earned) | [x.is_rewarded for x in episodes]
+                own.values = np.where(applies, np.nansum([own.values, earned], 0), np.nan)
             own.figures |= {name: np.array([x.counts[name] for x in episodes]) for name in COUNTS}
         own.failures |= failures
         own.values[list(own.failures)] = np.nan

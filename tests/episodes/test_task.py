@@ -145,6 +145,28 @@ def test_none_for_some_responses_to_a_prompt_is_no_zero():
     assert_array_equal(found.values, [-1, NAN, 0, 0])
 
 
+def test_an_environment_that_gives_only_none_makes_no_score():
+    class Silent:
+        def step(self, reply):
+            return None, None
+
+    class Undecided:
+        def reset(self, verdict):
+            self._verdict = verdict
+
+        def wait(self) -> str:
+            """Waits."""
+
+        def get_reward(self):
+            return self._verdict
+
+    two = {"replies": [["a"]] * 2, "rows": [{"prompt": "It", "verdict": x} for x in (None, -1)]}
+    assert_array_equal(scores(**two, environment=Silent).values, [0, 0])
+    assert_array_equal(scores(**two, environment=Silent, reward=lambda p, r, verdict: verdict).values, [NAN, -1])
+    assert_array_equal(scores(**two, environment=Undecided).values, [NAN, -1])
+    assert_array_equal(scores(**two, environment=Undecided, reward="pattern:a").values, [1, 0])
+
+
 def test_the_column_of_answers_is_named(capsys):
     rows = [{"question": "What is 2 + 2?", "answer": "2 + 2 = 4\n#### 4"}]
     found = scores([["4"], ["5"]], rows=rows, environment=fragile(), reward="math")
