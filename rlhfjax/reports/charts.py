@@ -30,6 +30,7 @@ PANELS = (
     Panel("Response length", ("response_length",)),
     Panel("Turns and calls per episode", ("turns", "eval_turns", "tool_calls", "eval_tool_calls")),
     Panel("Tool trouble per episode", ("tool_errors", "eval_tool_errors", "tool_timeouts", "observations_cut")),
+    Panel("Share of responses whose scoring failed", ("failed", "eval_failed")),
     Panel("Share of episodes cut short", ("out_of_turns", "eval_out_of_turns", "out_of_tokens", "eval_out_of_tokens")),
     Panel("Seconds waiting for tools", ("tool_seconds",)),
     Panel("Accuracy", ("accuracy", "eval_accuracy", "eval_longer_accuracy")),

@@ -214,8 +214,8 @@ def _unscored(w: Watch) -> str | None:
     if not (count := w.latest[-1]["unscored"]) > 0:
         return None
     return (
-        f"{count} responses have no score, so they are left out of training: every reward gave None, or the episode "
-        "failed. If that is not meant, return a number for them, or mend the environment."
+        f"{count} responses have no score, so they are left out of training: a reward gave None, or the environment or "
+        "the checker failed, which `failed` counts. If that is not meant, return a number, or mend what failed."
     )
 
 

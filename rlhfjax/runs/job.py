@@ -113,6 +113,9 @@ class Job(ABC):
     def start(self, state: TrainState) -> None:  # noqa: B027
         """Called once, with the state that the run starts or resumes from."""
 
+    def close(self) -> None:  # noqa: B027
+        """Ends what the user's code has started."""
+
     @abstractmethod
     def prepare(self, step: int) -> Any:
         """That step's batch, made on the host alone."""

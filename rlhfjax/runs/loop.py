@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import threading
-from contextlib import chdir, nullcontext
+from contextlib import chdir, closing, nullcontext
 from functools import partial
 from typing import Any
 
@@ -62,15 +62,11 @@ def run(recipe: Any, settings: Any) -> list[Record]:
         folder.record_choices(job.chosen, job.tables["train"].has_conversations)
         is_new_branch = s.branch_from is not None and not folder.has_checkpoints()
         parent = Parent(s, folder.config | {"digests": job.digests}, job.steps) if is_new_branch else None
-        with folder.claimed(job.digests) as digests:
+        with folder.claimed(job.digests) as digests, closing(job):
             folder.config["settings"] |= capped
-            _copy_starting_weights(folder, settings, job)
+            for name, write in missing_copies(settings, job.loaded_models).items():
+                folder.export(name, write)
             return _run_in(folder, job, digests, parent)
-
-
-def _copy_starting_weights(folder: RunFolder, settings: Any, job: Job) -> None:
-    for name, write in missing_copies(settings, job.loaded_models).items():
-        folder.export(name, write)
 
 
 def _run_in(folder: RunFolder, job: Job, digests: dict[str, str], parent: Parent | None) -> list[Record]:

@@ -128,6 +128,9 @@ class OnlineJob(Job):
         given = {"rollout": trained.replace(hidden=None), "scores": values}
         return state, StepResult(nulls | metrics | counts, given, samples)
 
+    def close(self) -> None:
+        self._task.close()
+
     def tokens(self, line: Record) -> float:
         return float(line["response_length"] * self.settings.batch_size)
 

@@ -1,7 +1,7 @@
 """`rlhfjax eval` with rewards or episodes: greedy and sampled responses of each model."""
 
 import dataclasses
-from contextlib import chdir
+from contextlib import chdir, closing
 from typing import Any
 
 import jax
@@ -79,7 +79,7 @@ def _responses(
     found = {}
     for kind, (sampling, samples) in kinds.items():
         prompts, parts = PromptPass(task, model, devices, table, sampling, samples, s.batch_size), []
-        with progress(kind, 0, len(prompts)) as advance:
+        with progress(kind, 0, len(prompts)) as advance, closing(task):
             for part in prompts.parts(snapshot, measure):
                 parts.append(part)
                 advance(f"{len(parts)} of {len(prompts)} batches")
