@@ -3,7 +3,9 @@
     python scripts/check_templates.py FOLDER [--verbose]
 
 Each conversation is prepared as `rlhfjax sft` prepares it. The tokens and masks are then judged against transformers'
-own `apply_chat_template`, with none of rlhfjax's rendering code. The status is 1 if any is wrong.
+own `apply_chat_template`, with none of rlhfjax's rendering code. It is also prepared as one labelled sequence, as a
+prompt and as a reward model's pair. Each must keep every message's text, or be refused. The status is 1 if any is
+wrong.
 """
 
 import argparse
@@ -24,16 +26,20 @@ from rlhfjax.data.reading.columns import DataOptions
 from rlhfjax.data.reading.shapes import Shape
 from rlhfjax.data.tokenizing.completions import CompletionEncoder
 from rlhfjax.data.tokenizing.counts import Counts
+from rlhfjax.data.tokenizing.prompts import PromptEncoder
 from rlhfjax.data.tokenizing.rendering import Renderer
+from rlhfjax.data.tokenizing.scored_pairs import ScoredPairEncoder
+from rlhfjax.data.tokenizing.table import Encoder
 from rlhfjax.errors import UserError
 
 Message = dict[str, Any]
 Row = dict[str, Any]
 BOS, EOS = "<|bos|>", "<|eos|>"
+LIMIT = 10**5
 VERDICTS = ("right", "right, with a note", "refused", "wrong")
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 # Every text of a conversation is one such word, so that a search for it cannot find anything else.
-WORD = re.compile(r"(?:System|Question|Answer|Reason|Argument|Result|Purpose)[A-Z]\b")
+WORD = re.compile(r"(?:System|Question|Answer|Reason|Argument|Result|Purpose)[A-Z]")
 THINKING = re.compile(r"<think>\n(\w+)\n</think>\n\n")
 
 
@@ -43,11 +49,32 @@ def say(role: str, content: str, **fields: Any) -> Message:
 
 PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "A port."}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "PurposeA", "parameters": PARAMETERS}}]
-CALL = {"id": "call12345", "type": "function", "function": {"name": "tide", "arguments": '{"port": "ArgumentA"}'}}
+
+
+def call(letter: str) -> dict[str, Any]:
+    function = {"name": "tide", "arguments": json.dumps({"port": f"Argument{letter}"})}
+    return {"id": f"call1234{letter}", "type": "function", "function": function}
+
+
+def calling(letters: str, text: str = "", **fields: Any) -> list[Message]:
+    """A reply with a call for each letter, and their results."""
+    results = [say("tool", f"Result{letter}", tool_call_id=call(letter)["id"], name="tide") for letter in letters]
+    return [say("assistant", text, tool_calls=list(map(call, letters)), **fields), *results]
+
+
+def with_tools(*messages: Message) -> Row:
+    return {"messages": list(messages), "tools": TOOLS}
+
+
+ANSWER, LAST = say("assistant", "AnswerA"), say("assistant", "AnswerZ")
 FIRST, SECOND = say("user", "QuestionA"), say("user", "QuestionB")
 ROWS: dict[str, Row] = {
-    "system": {"messages": [say("system", "SystemA"), FIRST, say("assistant", "AnswerA")]},
-    "multi-turn": {"messages": [FIRST, say("assistant", "AnswerA"), SECOND, say("assistant", "AnswerB")]},
+    "system": {"messages": [say("system", "SystemA"), FIRST, ANSWER]},
+    "a later system message": {
+        "messages": [say("system", "SystemA"), FIRST, ANSWER, say("system", "SystemB"), SECOND, LAST]
+    },
+    "multi-turn": {"messages": [FIRST, ANSWER, SECOND, LAST]},
+    "two questions in a row": {"messages": [FIRST, SECOND, LAST]},
     "reasoning inline": {"messages": [FIRST, say("assistant", "<think>\nReasonA\n</think>\n\nAnswerA")]},
     "reasoning field, two turns": {
         "messages": [
@@ -57,18 +84,16 @@ ROWS: dict[str, Row] = {
             say("assistant", "AnswerB", reasoning_content="ReasonB"),
         ]
     },
-    "tools": {
-        "messages": [
-            FIRST,
-            say("assistant", "", tool_calls=[CALL]),
-            say("tool", "ResultA", tool_call_id="call12345", name="tide"),
-            say("assistant", "AnswerA"),
-        ],
-        "tools": TOOLS,
-    },
+    "tools": with_tools(FIRST, *calling("A"), LAST),
+    "text beside a call": with_tools(FIRST, *calling("A", "AnswerA"), LAST),
+    "reasoning before a call": with_tools(FIRST, *calling("A", reasoning_content="ReasonA"), LAST),
+    "two calls at once": with_tools(FIRST, *calling("AB"), LAST),
+    "calls in two exchanges": with_tools(
+        say("system", "SystemA"), FIRST, *calling("A"), ANSWER, SECOND, *calling("B"), LAST
+    ),
 }
-# For each kind of text, the note that must be in the summary if it is missing.
-EXCUSES = {"System": "system text", "Purpose": "tools that", "Reason": "reasoning"}
+# For each kind of text, the note that must be in the summary if it is missing from a reply's context.
+EXCUSES = {"Purpose": "tools that", "Reason": "drops from the history"}
 
 
 class Trained(NamedTuple):
@@ -105,8 +130,10 @@ def respelled(message: Message, has_parts: bool, has_json_text: bool, reasoning:
         elif reasoning != "none":
             message["content"] = reasoning.format(thought) + message["content"]
     if "tool_calls" in message and not has_json_text:
-        function = CALL["function"]
-        message["tool_calls"] = [CALL | {"function": function | {"arguments": json.loads(function["arguments"])}}]
+        message["tool_calls"] = [
+            one | {"function": one["function"] | {"arguments": json.loads(one["function"]["arguments"])}}
+            for one in message["tool_calls"]
+        ]
     if omits_empty and not message["content"]:
         del message["content"]
     elif has_parts:
@@ -129,8 +156,10 @@ class Reference:
 
     def __init__(self, tokenizer: Any, row: Row) -> None:
         self._tokenizer, self._tools, self.messages = tokenizer, row.get("tools"), row["messages"]
+        self.thinks = False
 
     def _apply(self, count: int, **options: Any) -> Iterator[Any]:
+        options |= {"enable_thinking": True, "thinking": True} if self.thinks else {}
         for messages in spellings(self.messages[:count], "return_assistant_tokens_mask" not in options):
             with suppress(Exception):
                 yield self._tokenizer.apply_chat_template(messages, self._tools, **options)
@@ -146,19 +175,24 @@ class Reference:
 
     def can_be_written(self) -> bool:
         needed = {word for word in words(self.messages) if word[:-1] not in EXCUSES}
+        needed |= words([message for message in self.messages if "tool_calls" in message])
         return any(needed <= words(text) for text in self.texts(len(self.messages)))
 
     def turn_ends(self, index: int) -> set[str]:
         """The first tag after the reply, as the last message or in history."""
-        last_word = sorted(word for word in words(self.messages[index]) if not word.startswith("Reason"))[0]
+        last_word = re.compile(rf".*(?:{'|'.join(words(self.messages[index]))})", re.DOTALL)
         texts = self.texts(index + 1) + self.texts(index + 2)
-        rests = [text.partition(last_word)[2] for text in texts if last_word in text]
+        rests = [text[found.end() :] for text in texts if (found := last_word.match(text))]
         # Where the template writes nothing after the last reply, the EOS ends it.
         return {found[0] if (found := TAG.search(WORD.split(rest)[0])) else EOS for rest in rests}
 
 
 def words(value: Any) -> set[str]:
     return set(WORD.findall(value if isinstance(value, str) else json.dumps(value)))
+
+
+def is_excused(word: str, notes: str) -> bool:
+    return word[:-1] in EXCUSES and EXCUSES[word[:-1]] in notes
 
 
 def faults(reference: Reference, row: Row, trained: list[Trained], notes: str, is_marked: bool) -> Iterator[str]:
@@ -173,8 +207,7 @@ def faults(reference: Reference, row: Row, trained: list[Trained], notes: str, i
             yield f"{min(foreign)} is trained as part of message {index}"
         given = words([messages[:index], row.get("tools")])
         for word in (own - words(text)) | (given - words(context)):
-            is_excused = word[:-1] in EXCUSES and EXCUSES[word[:-1]] in notes
-            if not is_excused or (word in own and "thinking off" not in notes):
+            if word in own or not is_excused(word, notes):
                 yield f"{word} is lost at message {index}"
         prompts = [prompt.removeprefix(BOS) for prompt in reference.texts(index, open_reply=True)]
         if is_marked:  # the markers may take in the header, or leave out a part of it
@@ -187,6 +220,32 @@ def faults(reference: Reference, row: Row, trained: list[Trained], notes: str, i
         turn = WORD.split(context)[-1] + text
         if "<think>" in text + context[-9:] and turn.count("<think>") != turn.count("</think>"):
             yield f"the reasoning tags of message {index} are unbalanced"
+
+
+def encode(encoder: Encoder, row: Row) -> tuple[list[Row], str]:
+    """The table's rows, and the summary's notes."""
+    shape, counts = Shape.of(("row", row), encoder.need, DataOptions()), Counts()
+    return encoder.encode([shape.read(("row", row))], shape, counts), counts.notes()
+
+
+def losses_in_other_commands(tokenizer: Any, row: Row) -> Iterator[str]:
+    messages, renderer, tools = row["messages"], Renderer(tokenizer), {"tools": row.get("tools")}
+    start = [message["role"] for message in messages].index("assistant")
+    prompt, completion = {"prompt": messages[:start]} | tools, messages[start:]
+    trials: dict[str, tuple[Encoder, Row]] = {
+        "kto": (CompletionEncoder("labelled", tokenizer, renderer, LIMIT), {"completion": completion, "label": True}),
+        "grpo": (PromptEncoder(tokenizer, renderer, LIMIT), {"prompt": messages[:-1]}),
+        "reward": (ScoredPairEncoder(tokenizer, LIMIT), {"chosen": completion, "rejected": "No."}),
+    }
+    for command, (encoder, columns) in trials.items():
+        try:
+            [encoded], notes = encode(encoder, prompt | columns)
+        except UserError:
+            continue
+        text = tokenizer.decode(encoded["tokens"] if command == "grpo" else encoded["tokens"][0])
+        for word in sorted(words(prompt | columns) - words(text)):
+            if not is_excused(word, notes):
+                yield f"{word} is lost in {command}"
 
 
 def agrees(ours: list[Trained], theirs: list[Trained]) -> bool:
@@ -204,14 +263,12 @@ def judge(template: str, row: Row) -> tuple[str, str, bool | None]:
     template = re.sub(
         r"strftime_now\([^)]*\)", "'today'", template
     )  # rlhfjax prints a fixed date, and transformers not
-    tokenizer, counts = character_tokenizer(template), Counts()
-    reference, encoder = (
-        Reference(tokenizer, row),
-        CompletionEncoder("completions", tokenizer, Renderer(tokenizer), 10**5),
-    )
+    tokenizer = character_tokenizer(template)
+    reference = Reference(tokenizer, row)
+    if lost := list(losses_in_other_commands(tokenizer, row)):
+        return "wrong", "; ".join(lost), None
     try:
-        shape = Shape.of(("row", row), encoder.need, DataOptions())
-        sequences = encoder.encode([shape.read(("row", row))], shape, counts)
+        sequences, notes = encode(CompletionEncoder("completions", tokenizer, Renderer(tokenizer), LIMIT), row)
     except UserError as error:
         return (
             ("wrong", f"refused for no reason: {error}", None)
@@ -220,8 +277,8 @@ def judge(template: str, row: Row) -> tuple[str, str, bool | None]:
         )
     trained = [found for x in sequences for found in stretches(tokenizer, x["tokens"][0], x["trained"][0])]
     has_markers = re.search(r"\{%[-+]?\s*generation\b", template) is not None
+    reference.thinks = "thinking turned on" in notes
     same_mask = any(agrees(trained, theirs) for theirs in reference.masks()) if has_markers else None
-    notes = counts.notes()
     if found := list(faults(reference, row, trained, notes, has_markers)):
         return "wrong", f"{'; '.join(found)}{notes}", same_mask
     return VERDICTS[bool(notes)], notes.removeprefix("; "), same_mask

@@ -8,10 +8,12 @@ from tests.data.chats import LATE_SYSTEM, MARKED, STRIPS, TEXT_ONLY, THINKS, TOO
 
 
 @pytest.mark.parametrize("template", [TOOLS_AND_CALLS, THINKS, STRIPS, LATE_SYSTEM, MARKED], ids=range(5))
-def test_only_tool_calls_are_refused_and_only_where_the_template_has_none(template):
+def test_a_conversation_is_refused_only_where_the_template_cannot_write_it(template):
     for name, row in ROWS.items():
         verdict, cause, same_mask = judge(template, row)
-        assert verdict.startswith("refused" if name == "tools" and template != TOOLS_AND_CALLS else "right"), cause
+        lacks_calls = "tools" in row and template != TOOLS_AND_CALLS
+        lacks_system = name == "a later system message" and template == LATE_SYSTEM
+        assert verdict.startswith("refused" if lacks_calls or lacks_system else "right"), (name, cause)
         assert same_mask is not False
 
 
@@ -30,3 +32,8 @@ def test_a_spoilt_sequence_is_wrong(monkeypatch, spoil, fault):
     verdict, cause, _ = judge(TEXT_ONLY, ROWS["system"])
     assert verdict == "wrong"
     assert fault in cause
+
+
+def test_text_that_another_command_loses_is_wrong(monkeypatch):
+    monkeypatch.setattr(check_templates.Renderer, "prompt", lambda *arguments: "QuestionA")
+    assert judge(TEXT_ONLY, ROWS["system"])[:2] == ("wrong", "SystemA is lost in grpo")

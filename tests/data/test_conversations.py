@@ -194,7 +194,7 @@ def test_template_options_come_from_the_flag_or_the_row(prepared):
     assert prepared("grpo", THINKS, {"prompt": "Q", "chat_template_kwargs": flag}, chat=True).texts == [off]
     unthinking = prepared("sft", THINKS, [user("Q"), bot(THOUGHT + "A")], chat_template_kwargs=flag)
     assert unthinking.texts == [f"{off}⟦A{END}⟧"]
-    assert "1 with reasoning not trained, as the template has thinking off" in unthinking.summary
+    assert "1 with reasoning not trained, as thinking was turned off" in unthinking.summary
 
 
 def test_typed_parts_and_the_developer_role(prepared):
@@ -261,11 +261,6 @@ def test_an_empty_completion_is_counted(prepared, command, row):
         (TEXT_ONLY, {"messages": [user("Q"), bot("A")], "tools": [TIDE]}, "tools that the template does not show"),
         (TEXT_ONLY, {"messages": [user("Q"), bot("A")], "enable_thinking": 0}, "the option 'enable_thinking'"),
         (TEXT_ONLY, {"messages": [system("S"), user("Q"), bot("A")], "system": "T"}, "a system message in place of"),
-        (
-            TEXT_ONLY.replace("in messages", "in messages if m.role != 'system'"),
-            [system("Q"), user("Q"), bot("A")],
-            "system text that the template leaves out",
-        ),
     ],
 )
 def test_what_is_not_used_is_counted(prepared, template, row, note):

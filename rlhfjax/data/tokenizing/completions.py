@@ -121,7 +121,9 @@ class CompletionEncoder:
     def _render(self, example: Example, counts: Counts) -> list[tuple[Example, list[Rendered]]]:
         """The example of each row that this one becomes, with the text of each of its completions."""
         notes: set[str] = set()
-        where, prompt, options = example.where, example.prompt, example.template_options
+        replies = [message for side in example.completions if isinstance(side, list) for message in side]
+        options = self._renderer.with_thinking(example.where, replies, example.template_options, notes)
+        where, prompt, example = example.where, example.prompt, replace(example, template_options=options)
         if self.splits_conversations:
             texts = self._renderer.sequences(where, prompt, example.completions[0], options, notes)
             parts = [(_part_of(example, text) if text.replies else example, [text]) for text in texts]

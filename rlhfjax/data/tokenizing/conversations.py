@@ -6,10 +6,19 @@ from itertools import pairwise
 
 from rlhfjax.data.reading.messages import PREFILL, Message, Messages
 from rlhfjax.data.tokenizing.dialect import ANSWER, Span, first_piece, shared_start
-from rlhfjax.data.tokenizing.omissions import DROPPED_REASONING, INLINED, THINKING_OFF, holds, omissions
+from rlhfjax.data.tokenizing.omissions import (
+    DROPPED_REASONING,
+    INLINED,
+    MOVED,
+    THINKING_OFF,
+    holds,
+    lost_text,
+    omissions,
+)
 from rlhfjax.data.tokenizing.reasoning import split_reasoning, with_content
 from rlhfjax.data.tokenizing.replies import Reply, is_complete, sampled_reply
 from rlhfjax.data.tokenizing.templates import Template
+from rlhfjax.errors import UserError
 
 LONGEST_EMPTY_BLOCK = 64  # in characters, as "<think>\n\n</think>\n\n"
 
@@ -77,21 +86,19 @@ def _by_markers(template: Template, messages: Messages, replies: list[int], note
     turns = [index for index in range(replies[0], len(messages)) if messages[index]["role"] == "assistant"]
     contexts = [template.marked(messages[:index], open_reply=True) for index in turns]
     bounds = pairwise([*(len(earlier) for _, earlier in contexts), len(spans)])
-    trained, found, end_of_turn = [], set(), template.dialect.ending.turn.rstrip()
+    trained, found, end_of_turn, tags = [], set(), template.dialect.ending.turn.rstrip(), template.dialect.tags
     for index, (context, _), (first, after) in zip(turns, contexts, bounds, strict=True):
         if index not in replies:
             continue
         own, message, parts = spans[first:after], messages[index], split_reasoning(messages[index])
         written = "".join(text[start:end] for start, end in own)
-        if (
-            parts.reasoning
-            and not holds(written, parts.reasoning)
-            and context.rstrip().endswith(template.dialect.tags.close)
-        ):
+        if parts.reasoning and not holds(written, parts.reasoning) and context.rstrip().endswith(tags.close):
             parts = parts._replace(reasoning="")
             found.add(THINKING_OFF)
         if not (own and is_complete(written, message, parts) and holds(written, parts.answer)):
             return None
+        if written.lstrip().startswith(tags.open) and text[: own[0][0]].rstrip().endswith(tags):
+            return None  # the template has written a reasoning tag already
         if text.startswith(end_of_turn, own[-1][1]) and end_of_turn.strip() not in written:
             own[-1] = own[-1][0], own[-1][1] + len(end_of_turn)
         if not text.startswith(context):
@@ -101,9 +108,14 @@ def _by_markers(template: Template, messages: Messages, replies: list[int], note
         trained += own
     history = messages[: replies[-1]]
     lost = omissions(template, history, contexts[-1][0], True)
+    if MOVED in lost:
+        return None
     if not text.startswith(contexts[-1][0]):
         allowed = lost | found | ({DROPPED_REASONING} if THINKING_OFF in found else set())
-        lost = omissions(template, messages, text, False)
+        try:
+            lost = omissions(template, messages, text, False)
+        except UserError:  # as where only a prompt shows the system message
+            return None
         if not lost <= allowed:
             return None
     notes |= found | lost
@@ -115,9 +127,9 @@ def in_one_text(template: Template, messages: Messages, texts: list[Rendered]) -
     whole, ending = texts[0], template.dialect.ending
     for later in texts[1:]:
         last, start = whole.replies[-1], later.trained[0][0]
-        stand_in = [*messages[:last], with_content(messages[last], ANSWER)]
+        stand_in, inputs = [*messages[:last], _stand_in(messages[last])], messages[last + 1 : later.replies[0]]
         _, is_shown, own_end = template.render(stand_in).rpartition(ANSWER)
-        _, is_kept, after = template.render(stand_in + messages[last + 1 : later.replies[0]], True).rpartition(ANSWER)
+        _, is_kept, after = template.render(stand_in + inputs, True).rpartition(ANSWER)
         if not (is_shown and is_kept):
             raise template.refuse("drops an earlier reply of this completion. Keep one reply in each completion.")
         own_end = own_end.removesuffix(ending.conversation).removesuffix(ending.next_header)
@@ -125,6 +137,9 @@ def in_one_text(template: Template, messages: Messages, texts: list[Rendered]) -
         between = after.removeprefix(shared)
         if shared != own_end:
             between = between.removeprefix(first_piece(between))  # history has another end-of-turn token
+        for message in inputs:
+            if not holds(between, split_reasoning(message).answer):
+                raise lost_text(template, message)
         kept = whole.text.removesuffix(ending.conversation)
         shift = len(kept) + len(between) - start
         whole = Rendered(
@@ -134,3 +149,12 @@ def in_one_text(template: Template, messages: Messages, texts: list[Rendered]) -
             whole.prompt_ends + [end + shift for end in later.prompt_ends],
         )
     return whole
+
+
+def _stand_in(reply: Message) -> Message:
+    """A reply that ends in ANSWER. With calls, that is an argument: a template may move the text after the results."""
+    if "tool_calls" not in reply:
+        return with_content(reply, ANSWER)
+    *earlier, last = reply["tool_calls"]
+    marked = last | {"function": last["function"] | {"arguments": {"key": ANSWER}}}
+    return with_content(reply, "") | {"tool_calls": [*earlier, marked]}

@@ -126,7 +126,7 @@ class Dialect:
                 fields = {"reasoning_content": parts.reasoning, "reasoning": parts.reasoning} if parts.reasoning else {}
                 reply = with_content(reply, parts.answer) | fields
             else:
-                reply["content"] = ("" if self._skips_reasoning else parts.block(self.tags)) + parts.answer
+                reply["content"] = ("" if self.skips_reasoning else parts.block(self.tags)) + parts.answer
         return _with_calls(reply, message["tool_calls"], self._call_form, number) if "tool_calls" in message else reply
 
     @cached_property
@@ -151,13 +151,18 @@ class Dialect:
     def _reads_inline_reasoning(self) -> bool:
         """Whether <think> tags in the content are best left there."""
         if not self.reads_reasoning_field:
-            return self.tags == THINK and not self._skips_reasoning
+            return self.tags == THINK and not self.skips_reasoning
         text = self._try_reply(content=THINK.block(REASONING) + ANSWER)
         return REASONING in text and text.count(THINK.close) == self._with_reasoning_field.count(THINK.close)
 
     @cached_property
-    def _skips_reasoning(self) -> bool:
-        return self.probe([ASKED], True).rstrip().endswith(self.tags.close)
+    def opening(self) -> str:
+        """The prompt for ASKED."""
+        return self.probe([ASKED], True)
+
+    @property
+    def skips_reasoning(self) -> bool:
+        return self.opening.rstrip().endswith(self.tags.close)
 
     @cached_property
     def _call_form(self) -> CallForm:
@@ -171,7 +176,7 @@ class Dialect:
 
     @cached_property
     def shows_tools(self) -> bool:
-        return TOOL in self.probe([ASKED], True)
+        return TOOL in self.opening
 
     @cached_property
     def has_markers(self) -> bool:
@@ -193,7 +198,7 @@ class Dialect:
         if shared == last or not shared.strip():
             return Ending(last)
         rest = last.lstrip().removeprefix(first_piece(last.lstrip())).lstrip()
-        if rest and self.probe([ASKED], True).endswith(rest):
+        if rest and self.opening.endswith(rest):
             return Ending(last.removesuffix(rest), next_header=rest)
         return Ending(shared, conversation=last.removeprefix(shared))
 
@@ -204,7 +209,7 @@ class Dialect:
         A reasoning tag at the end of the generation prompt is left to the reply.
         """
         opened, closed = map(re.escape, self.tags)
-        prompt = re.sub(rf"({opened}\s*)?({closed}\s*)?\Z", "", self.probe([ASKED], True))
+        prompt = re.sub(rf"({opened}\s*)?({closed}\s*)?\Z", "", self.opening)
         head = self.probe([ASKED, ANSWERED]).partition(ANSWER)[0]
         if head.startswith(prompt):
             return prompt, True

@@ -1,4 +1,4 @@
-"""Checks that what a row gave is in its rendering. What is not there is counted or refused."""
+"""Checks that what a row gave is in its rendering. A row that loses a message's text is refused."""
 
 import json
 import re
@@ -6,15 +6,18 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from rlhfjax.data.reading.messages import SYSTEM_ROLES, Message, Messages
+from rlhfjax.data.reading.messages import Message, Messages
+from rlhfjax.data.reading.tools import short_repr
 from rlhfjax.data.tokenizing.dialect import Dialect
 from rlhfjax.data.tokenizing.reasoning import split_reasoning
 from rlhfjax.data.tokenizing.templates import Template
+from rlhfjax.errors import UserError
 
 NO_CALLS = "leaves out a tool call. Pass a --chat-template that writes each call, or remove the row."
-NO_RESULTS = "leaves out a tool's result. Pass a --chat-template that has the tool role, or remove the row."
+BESIDE_CALL = "leaves out the text beside a tool call. Pass a --chat-template that writes it, or remove that text."
+MOVED = "with text beside a tool call that the template moves after the result"
 DROPPED_REASONING = "with reasoning that the template drops from the history"
-THINKING_OFF = "with reasoning not trained, as the template has thinking off (see --chat-template-kwargs)"
+THINKING_OFF = "with reasoning not trained, as thinking was turned off"
 INLINED = "with reasoning moved inline, as the template reads no field for it"
 
 
@@ -59,7 +62,7 @@ def unused_options(template: Template) -> set[str]:
 
 
 def omissions(template: Template, messages: Messages, text: str, open_reply: bool) -> set[str]:
-    """Notes on what `text` lacks of the messages. Refuses if the chat makes no sense without it."""
+    """Refuses if `text` lacks a message's text or call. Templates drop earlier reasoning by design, which is noted."""
     outline = tuple((m["role"], bool(m["content"]), len(m.get("tool_calls", ()))) for m in messages)
     skipped_texts, skipped_calls = _skipped(template.dialect, outline, open_reply)
     notes = set()
@@ -67,7 +70,8 @@ def omissions(template: Template, messages: Messages, text: str, open_reply: boo
         role, content = message["role"], message["content"]
         if role == "assistant":
             reasoning, _, content = split_reasoning(message)
-            if reasoning and not holds(text, reasoning):
+            in_own_tags, _, content = content.rpartition(template.dialect.tags.close)
+            if not (holds(text, reasoning) and holds(text, in_own_tags)):
                 notes.add(DROPPED_REASONING)
             elif "reasoning_content" in message and not template.dialect.reads_reasoning_field:
                 notes.add(INLINED)
@@ -76,15 +80,23 @@ def omissions(template: Template, messages: Messages, text: str, open_reply: boo
                     raise template.refuse(NO_CALLS)
                 following = [later["content"] for later in messages[index + 1 : index + 2]]
                 if holds(text, *following, content) and not holds(text, content, *following):
-                    notes.add("with text beside a tool call that the template moves after the result")
-        if index in skipped_texts and role == "tool":
-            raise template.refuse(NO_RESULTS)
-        if index in skipped_texts and role == "user" and index == len(messages) - 1:
-            raise template.refuse("leaves out the user's message. Check --chat-template.")
-        if index in skipped_texts or not holds(text, content):
-            kind = "system" if role in SYSTEM_ROLES else role
-            notes.add(f"with {kind} text that the template leaves out")
+                    notes.add(MOVED)
+        if content.strip() and (index in skipped_texts or not holds(text, _without_switches(template, content))):
+            raise lost_text(template, message)
     return notes
+
+
+def lost_text(template: Template, message: Message) -> UserError:
+    if "tool_calls" in message:
+        return template.refuse(BESIDE_CALL)
+    what = "a tool's result" if message["role"] == "tool" else f"the {message['role']} message"
+    remedy = "Pass a --chat-template that writes it, or remove the row."
+    return template.refuse(f"leaves out {what} {short_repr(message['content'])}. {remedy}")
+
+
+def _without_switches(template: Template, content: str) -> str:
+    """A template may act on a word such as /no_think, and then remove it."""
+    return re.sub(r"/\w+", lambda found: " " if found[0] in template.dialect.source else found[0], content)
 
 
 @lru_cache(maxsize=1024)

@@ -104,6 +104,7 @@ class PromptEncoder:
             remedy = "Give it as messages, or as the bare question in a prompt column."
             require("tools" not in options, f"{example.where}: tools cannot be added to this prompt's text. {remedy}")
             return PromptSource(None, options)
+        options = self._renderer.with_thinking(example.where, prompt[-1:], options, set())  # for a prefilled reply
         return PromptSource([{k: v for k, v in message.items() if k != UNTRAINED} for message in prompt], options)
 
     def sources(self, packed: list[bytes]) -> list[PromptSource]:

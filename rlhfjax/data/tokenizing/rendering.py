@@ -11,11 +11,13 @@ from rlhfjax.data.reading.messages import UNTRAINED, Messages
 from rlhfjax.data.reading.shapes import AFTER_LAST_REPLY
 from rlhfjax.data.tokenizing.conversations import Rendered, in_one_text, render_replies
 from rlhfjax.data.tokenizing.omissions import omissions, unused_options
+from rlhfjax.data.tokenizing.reasoning import split_reasoning
 from rlhfjax.data.tokenizing.replies import prefilled_prompt
 from rlhfjax.data.tokenizing.templates import Options, Template, Templates
 from rlhfjax.data.tokenizing.tokens import unknown_token
 from rlhfjax.errors import UserError, first_line
 
+THINKING_SWITCHES = ("enable_thinking", "thinking")
 ROLE_TAG = r"<\|\w+\|>"  # which is no token if --chat-template comes from another model
 
 
@@ -62,6 +64,27 @@ class Renderer:
         if is_written:
             notes.add("with the template's markers already, and so left as they are")
         return not is_written
+
+    def with_thinking(self, where: str, replies: Messages, options: Options, notes: set[str]) -> Options:
+        """The row's options. If a reply has reasoning, thinking is on in them, unless the user turned it off."""
+        given = self._options | options
+        trained = (reply for reply in replies if reply["role"] == "assistant" and UNTRAINED not in reply)
+        is_off = not all(given.get(name, True) for name in THINKING_SWITCHES)
+        if is_off or not any(split_reasoning(reply).reasoning for reply in trained):
+            return options
+        default = self._templates.for_row(where, {})
+        for name in THINKING_SWITCHES:
+            if self._templates.for_row(where, {name: True}).dialect.opening != default.dialect.opening:
+                if name not in given:
+                    notes.add("with thinking turned on, as a reply has reasoning")
+                return options if name in given else options | {name: True}
+        if (
+            default.dialect.skips_reasoning
+            and (template := self._templates.for_row(where, given)).dialect.skips_reasoning
+        ):
+            remedy = "Turn it on with --chat-template-kwargs, or pass enable_thinking there as false to leave that out."
+            raise template.refuse(f"has thinking off, and this reply has reasoning. {remedy}")
+        return options
 
     def prompt(
         self,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rlhfjax.data.reading.messages import PREFILL, Message, Messages
 from rlhfjax.data.tokenizing.dialect import ANSWER, ANSWERED, ASKED
-from rlhfjax.data.tokenizing.omissions import INLINED, NO_CALLS, THINKING_OFF, holds, holds_calls
+from rlhfjax.data.tokenizing.omissions import BESIDE_CALL, INLINED, NO_CALLS, THINKING_OFF, holds, holds_calls
 from rlhfjax.data.tokenizing.reasoning import THINK, ReplyParts, Tags, split_reasoning, with_content
 from rlhfjax.data.tokenizing.templates import Template
 
@@ -37,7 +37,7 @@ def sampled_reply(template: Template, history: Messages, message: Message, notes
         text = _after(context, _written_alone(template, message, parts, notes), tags, notes)
         notes.add(REWRITTEN)
     if "tool_calls" in message and not holds(text, parts.answer):
-        notes.add("with text beside a tool call that the template leaves out")
+        raise template.refuse(BESIDE_CALL)
     whole = context + text.removesuffix(template.dialect.ending.next_header)
     if PREFILL in message:
         context = os.path.commonprefix([whole, prefilled_prompt(template, history, message[PREFILL])])
@@ -99,7 +99,7 @@ def _written_alone(template: Template, message: Message, parts: ReplyParts, note
     if "tool_calls" not in message and parts.answer and ANSWER not in text:
         raise template.refuse(NO_REPLY)
     if block := parts.block(dialect.tags):
-        text = block + _without_empty_block(text, dialect.tags).lstrip()
+        text = block + _without_empty_block(text, dialect.tags).lstrip().removeprefix(dialect.tags.open)
     return text.replace(ANSWER, parts.answer)
 
 
