@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rlhfjax.data.reading import json_files
 from rlhfjax.data.reading.columns import DataOptions
 from rlhfjax.data.reading.sources import EVAL_SPLITS, records
 from rlhfjax.data.reading.text_files import MAX_ROW_CHARS
@@ -87,10 +86,11 @@ def test_resaves(tmp_path, name, text, resave):
         ("a.csv", as_csv(delimiter=";")),
         ("a.TSV", as_csv(delimiter="\t")),
         ("a.csv", as_csv(quoting=csv.QUOTE_ALL)),
-        ("a.csv", "Feedback, exported 2026\nPrompt\n,,\n" + as_csv()),
-        ("a.csv", "sep=;\n" + as_csv(delimiter=";") + ";;\n"),
+        ("a.csv", ";;\n" + as_csv(delimiter=";") + ";;\n"),
+        ("a.csv", as_csv(header=("prompt", "completion", "label", ""))),
+        ("a.jsonl", json.dumps(ROWS)),
         ("a.csv", as_csv(header=(" Prompt", "COMPLETION ", " Label"))),
-        ("a.csv", as_csv(delimiter="|").replace("|", "| ")),
+        ("a.csv", as_csv(delimiter="|")),
         ("a.csv", as_csv(labels=("1", "0"))),
         ("a.csv", as_csv(labels=("Yes", " no"))),
         ("a.csv", as_csv(labels=("TRUE", "FALSE"))),
@@ -145,111 +145,51 @@ def test_a_named_column_keeps_the_row_that_looks_like_a_header(tmp_path):
     assert texts == ["good film", "bad film", "Text", "fine film"]
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (REVIEWS, r"line 4: the columns could be \['Text'\], or \['review'\]"),
-        ("review\nText\nfine film\n", r"line 2: .*\['review'\]"),
-        ("Film review\nText\nfine\n", r"line 2: .*\['Film review'\]"),
-        ("review text,star rating\nlabel,4\nfine,5\n", r"line 2: .*'star rating'"),
-        ("Film review\ngood\nText\nfine\n", r"line 3: .*\['Film review'\]"),
-        ("Film review\ngood\nbad\n\nText\nfine\n", r"line 5: .*\['Film review'\]"),
-        ("review,,\ngood,,\nText,,\nfine,,\n", r"line 3: .*\['review', "),
-        (",review\n0,Text\n1,fine\n", r"line 2: .*'review'\]"),
-        ("review\ngood\nText, mostly\nfine\n", r"line 3: .*\['review'\]"),
-        ("q,a\nWho,Bob\nquestion,answer\nWhat,Tea\n", r"line 3: .*\['q', 'a'\]"),
-        ("Who is it,Bob\nWhat is it,Tea\nQuestion,Answer\nWhen,Now\n", r"line 3: .*'Who is it'"),
-        ("text\nQuestion, anyone?\nYes, one\nNo, none\n", r"line 2: .*\['text'\]"),
-        ("text\ngood\ntext\nbad\n", "line 3: 'text' is a row or a second header"),
-    ],
-)
-def test_the_search_for_the_header_swallows_no_rows(tmp_path, text, message):
-    with pytest.raises(UserError, match=message):
-        table_of(saved(tmp_path, "a.csv", text), command="sft")
-
-
-@pytest.mark.parametrize("table", ["text\nWho\nWhat\n", "prompt,completion\nWho,Bob\nWhat,Tea\n"])
-@pytest.mark.parametrize(
-    "title",
-    ["Film reviews\n", "Feedback, exported 2026\n", "By,Al Ray\nOn,Monday\n\n", "# By Al\n# Monday\n", "sep=,\n"],
-)
-def test_titles_as_wide_as_the_table(tmp_path, title, table):
-    assert values_of(saved(tmp_path, "a.csv", title + table)) == [line.split(",") for line in table.split()[1:]]
-
-
-STRAY = 'Quote Hamlet|"To be or not|true\nName a city|Lima|true\nHow tall?|He is 6\'2"|false\nSay hi|Hi|true\n'
+@pytest.mark.parametrize("title", ["Film reviews\n", "Feedback, exported 2026\n", "# By Al\n\n", "sep=,\n", "Text\n"])
+def test_a_title_above_the_header_is_refused(tmp_path, title):
+    with pytest.raises(UserError, match=r"line \d: 3 cells under a header of .*remove any title"):
+        table_of(saved(tmp_path, "a.csv", title + as_csv()), command="sft")
 
 
 @pytest.mark.parametrize("delimiter", "\t,;")
 @pytest.mark.parametrize(
     ("text", "first", "last"),
     [
-        ("prompt|completion|label\n" + STRAY, 2, 4),
-        ("prompt|completion|label|note\n" + STRAY, 2, 4),
-        ("prompt|completion|label\n" + STRAY.replace("Lima", "Lima|Peru"), 2, 4),
-        ("prompt|completion|label\n" + STRAY.replace("|Lima", "| Lima").replace("true\n", "true\n\n"), 2, 6),
-        ('prompt|completion|label\n"Two\nlines"|Yes|true\n' + STRAY, 4, 6),
-        ('prompt|completion|label\n"To be|Hamlet|true\nHow tall?|6\'2"|false\n', 2, 3),
-        ('prompt| completion| label\n"To be| Hamlet| true\nIs he 6\'2"| No| false\n', 2, 3),
-        ('prompt|completion\nQuote|"To be\nHow tall?|6\'2"\n', 2, 3),
+        ('text\n"Stop she said\nIt rained\nThe nail is 3"\nWe left\n', 2, 4),
+        ('prompt|completion\nA pet?| Cat\nRead it.|" No entry\nA tree?| Oak\nHow long?| Some 3"\n', 3, 5),
+        ('prompt|completion|label\n"To be|Hamlet|true\n\nHow tall?|6\'2"|false\n', 2, 4),
+        ('prompt|"note\nHow tall?|6\'2"\nWho|Bob\n', 1, 2),
     ],
 )
 def test_stray_quotes_swallow_no_rows(tmp_path, delimiter, text, first, last):
     path = saved(tmp_path, "a.tsv" if delimiter == "\t" else "a.csv", text.replace("|", delimiter))
-    with pytest.raises(UserError, match=f"line {first}: a quote runs on to line {last}"):
-        table_of(path)
+    with pytest.raises(UserError, match=f"line {first}: a quote runs on to line {last}.*--csv-quotes"):
+        values_of(path)
+    assert values_of(path, csv_quotes="text") == [line.split("|") for line in text.split("\n")[1:] if line]
 
 
-def test_a_stray_quote_in_the_header(tmp_path):
-    with pytest.raises(UserError, match="line 2: a quote in the header ends here"):
-        values_of(saved(tmp_path, "a.csv", 'prompt,"note\nHow tall?,6\'2"\nWho,Bob\n'))
-
-
-@pytest.mark.parametrize("delimiter", "\t,")
-@pytest.mark.parametrize("label", [[], ["true"]])
 @pytest.mark.parametrize(
-    "texts",
+    ("text", "quotes"),
     [
-        ["Dear Al\nThanks, Bo"],
-        ["Hi, Al\nYes, it is"],
-        ["Roses\nare red,\nand blue,"],
-        ["Ten hundreds\n#### 1,000"],
-        ["def f():\n\treturn 1"],
-        ["Two\nlines", "Turn it:\n1,2,3\n4,5,6\n7,8,9", "def f():\n  return g(a,b)"],
-        ["Two\nlines"] * 20 + ["f(a,b)\ng(c,d)"],
+        ("Roses\nare red,\nand blue", None),
+        ("def f():\n\treturn 1", None),
+        ("Dear Al\nThanks, Bo", "cells"),
+        ("Ten hundreds\n#### 1,000", "cells"),
     ],
 )
-def test_cells_of_several_lines_are_not_taken_for_stray_quotes(tmp_path, delimiter, label, texts):
-    rows = [["Write", text, *label] for text in texts]
+def test_a_cell_of_several_lines_needs_the_flag_only_if_each_line_could_be_a_row(tmp_path, text, quotes):
     with (tmp_path / "a.csv").open("w", newline="") as file:
-        csv.writer(file, delimiter=delimiter).writerows([["prompt", "completion", "label"][: len(rows[0])], *rows])
-    assert values_of(tmp_path / "a.csv") == rows
+        csv.writer(file).writerows([["prompt", "completion"], ["Write", text]])
+    assert values_of(tmp_path / "a.csv", csv_quotes=quotes) == [["Write", text]]
+    if quotes:
+        with pytest.raises(UserError, match=r"line 2: .*If they are one row, pass --csv-quotes cells"):
+            values_of(tmp_path / "a.csv")
 
 
-@pytest.mark.parametrize(
-    ("text", "rows"),
-    [
-        ('prompt, completion\nWho, Bob\nWhat,"Tea, hot"\n', [["Who", "Bob"], ["What", "Tea, hot"]]),
-        ("prompt,completion\nWho, Bob\n", [["Who", " Bob"]]),
-        (" prompt , completion \nWho, Bob\n", [["Who", " Bob"]]),
-        ("prompt, completion\nWho, Bob\nWhat,Tea\n", [["Who", " Bob"], ["What", "Tea"]]),
-        ("text\ngood\nbad, dull\nfine\n", [["good"], ["bad, dull"], ["fine"]]),
-    ],
-)
-def test_a_space_after_a_comma_is_text_unless_the_whole_table_is_typed_so(tmp_path, text, rows):
-    assert values_of(saved(tmp_path, "a.csv", text)) == rows
-
-
-def test_json_rows_that_cross_the_readers_window(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_files, "MAX_ROW_CHARS", 110)
-    path = saved(tmp_path, "a.json", json.dumps(ROWS * 20, indent=1).replace("},", "}," + " " * 400, 1))
-    assert [row for _, row in json_files.json_records(path, None)] == ROWS * 20
-
-
-def test_a_line_of_data_is_not_taken_for_the_header(tmp_path):
-    text = 'prompt,completion\nfirst,one\nTable,"Use:\nquestion,answer,notes\nWho,Bob,x"\nquestion,answer\n'
-    rows = table_of(saved(tmp_path, "a.csv", text + "\ufeff" + text), command="sft").rows
-    assert [TOKENIZER.decode(row[0])[:8] for row in rows["tokens"]] == ["firstone", "TableUse", "question"] * 2
+def test_a_space_after_a_comma_is_text_unless_the_header_has_one_too(tmp_path):
+    assert values_of(saved(tmp_path, "a.csv", "prompt,completion\nWho, Bob\n")) == [["Who", " Bob"]]
+    with pytest.raises(UserError, match="line 2: a space follows a separator"):
+        values_of(saved(tmp_path, "a.csv", "prompt, completion\nWho, Bob\n"))
 
 
 @pytest.mark.parametrize("write", [json.dumps, repr])
@@ -263,7 +203,7 @@ def test_conversations_in_cells(tmp_path, write):
 
 
 def test_column_flags(tmp_path):
-    path = saved(tmp_path, "a.csv", "Title\n" + as_csv(header=("Asked", "Best Answer", "Thumbs")))
+    path = saved(tmp_path, "a.csv", as_csv(header=("Asked", "Best Answer", "Thumbs")))
     assert_clean(table_of(path, prompt_column="asked", completion_column="best_answer", label_column="Thumbs"))
 
 
@@ -313,16 +253,20 @@ REFUSED = [
     ("a.jsonl", GOOD + GOOD.replace('"b"', f'"{"b" * 8 * MAX_ROW_CHARS}"'), "line 2: the row is longer than the limit"),
     ("a.jsonl", "\n", "has no rows"),
     ("a.json", '{"prompt": {"0": "a"}, "completion": {"0": "b"}}', "holds a whole table"),
-    ("a.json", f"[{GOOD.strip()}, {GOOD[:20]}]", "line 1, row 2: broken JSON"),
+    ("a.json", f"[{GOOD.strip()}, {GOOD[:20]}]", "line 1: broken JSON"),
     (
         "a.csv",
         HEADER + "a,b,1\n" * 60 + 'a,"b' + "b\n" * MAX_ROW_CHARS + '",1',
         "line 62: the row is longer than the limit",
     ),
-    ("a.json", f"[{GOOD},{GOOD}", "no ',' or ']' after row 2"),
-    ("a.json", f"[{GOOD},{GOOD.replace('true', '0.5')}]", "line 2, row 2: 'label' is 0.5"),
+    ("a.json", f"[{GOOD},{GOOD}", "line 2: broken JSON .Expecting ','"),
+    ("a.json", f"[{GOOD},{GOOD.replace('true', '0.5')}]", "a.json, item 2: 'label' is 0.5"),
     ("a.csv", HEADER + '"a\nb",c,1\nd,e,maybe\n', "a.csv, line 4: 'label' is 'maybe'"),
     ("a.csv", HEADER + "a,,1\n", "line 2: 'completion' is missing"),
+    ("a.csv", HEADER + "a,b\n", "line 2: 2 cells under a header of 3"),
+    ("a.csv", "text,,\ngood,dull,\n", "line 2: 3 cells under a header of 1"),
+    ("a.csv", HEADER + "a,b,1\n" + HEADER, "line 3: this is a row or a second header"),
+    ("a.csv", "\nprompt;completion, long;label\n", "line 2: the separator could be ',' or ';'"),
     ("a.csv", HEADER + "a,b,c,1\n", "line 2: 4 cells under a header of 3"),
     ("a.csv", HEADER + 'a,"b,1\nc,d,0\n', "line 2: broken quoting"),
     ("a.csv", (HEADER + "a,b,1\nCafé,b,1\n").encode("cp1252"), "line 3: .*--encoding"),
@@ -344,14 +288,6 @@ REFUSED = [
 def test_what_is_ambiguous_is_refused(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
         table_of(saved(tmp_path, name, content))
-
-
-@pytest.mark.parametrize(("delimiter", "last"), [("\t", "x"), (",", "1")])
-def test_sound_quoting_does_not_vouch_for_lines_with_tabs_or_labels(tmp_path, delimiter, last):
-    text = f'text,label\n"Two\nlines",{last}\n"Open,{last}\nsix ft 2",{last}\n'
-    (tmp_path / "a.csv").write_text(text.replace(",", delimiter))
-    with pytest.raises(UserError, match="line 4: a quote runs on"):
-        values_of(tmp_path / "a.csv")
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])

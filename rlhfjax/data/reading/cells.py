@@ -1,5 +1,6 @@
 """Reading one row's values as text, messages, labels and numbers. What is ambiguous is refused."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -89,12 +90,24 @@ class Cells:
         return options
 
     def exchanges(self, part: str) -> Messages:
-        """Alpaca's history: a list of [question, answer]."""
+        """A history: a list of [question, answer], or of messages."""
         pairs = self._list(part) if self.has(part) else []
+        if pairs and all(isinstance(pair, dict) for pair in pairs):
+            return self.messages(part)
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-            raise self.refuse(part, "must be a list of [question, answer] pairs.")
+            remedy = f'To leave the column out, pass --{part}-column "".'
+            raise self.refuse(part, f"must be a list of [question, answer] pairs. {remedy}")
         turns = (turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True))
         return [{"role": role, "content": self._text(part, text)} for role, text in turns]
+
+    def has_list(self, part: str) -> bool:
+        """Whether the cell holds a list, or text that is meant as one."""
+        value = self.value(part) if self.has(part) else None
+        return isinstance(value, list) or (isinstance(value, str) and re.match(r"\s*\[\s*[][{]", value) is not None)
+
+    def has_ended(self, part: str) -> bool:
+        """`rlhfjax generate` writes false in NAME_ended where it cut the response in NAME."""
+        return LABELS.get(str(self._values.get(f"{self._columns[part]}_ended")).strip().lower(), True)
 
     def label(self) -> bool:
         return self._truth("label", "A label")
@@ -125,7 +138,7 @@ class Cells:
         value = self._values.get(self._columns.get(part, ""))
         if isinstance(value, str):
             return from_json(value) if value.strip() else None
-        is_from_arrow = ", row " in self.where and ", line " not in self.where  # only text files have lines
+        is_from_arrow = ", row " in self.where  # text files have lines or items
         return without_nulls(value) if is_from_arrow else value
 
     def _list(self, part: str) -> list[Any]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from rlhfjax.errors import UserError, first_line, require
 
@@ -75,6 +75,10 @@ class DataOptions(ChatOptions):
     """Plain text, with no prompt."""
     tools_column: str | None = None
     """The JSON schemas of the tools that a conversation may call, for the chat template."""
+    history_column: str | None = None
+    """The exchanges before a plain prompt or an instruction, as [question, answer] pairs or as messages."""
+    csv_quotes: Literal["cells", "text"] | None = None
+    """Whether the quotes of a CSV or TSV file enclose cells or are text. Needed only where either could be meant."""
     encoding: str | None = None
     """Of text files that are neither UTF-8 nor UTF-16."""
     subset: str | None = None
@@ -82,10 +86,6 @@ class DataOptions(ChatOptions):
 
     def named_columns(self) -> dict[str, str]:
         return {part: name for part in NAMES if (name := getattr(self, f"{part}_column", None)) is not None}
-
-    def known_names(self) -> set[str]:
-        usual = {name for names in NAMES.values() for name in names}
-        return usual | {plain_name(name) for name in self.named_columns().values()}
 
 
 @lru_cache(maxsize=1024)

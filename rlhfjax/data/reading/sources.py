@@ -68,7 +68,7 @@ def _records(source: Source, options: DataOptions, splits: tuple[str, ...]) -> I
         return _dataset_records(name, dataset, (split,) if split else splits)
     require(suffix in SUFFIXES, f"{path}: the name must end in one of {', '.join(SUFFIXES)}, with or without .gz.")
     if suffix in (".csv", ".tsv"):
-        return csv_records(path, options.encoding, options.known_names(), tabs_first=suffix == ".tsv")
+        return csv_records(path, options.encoding, options.csv_quotes, "\t" if suffix == ".tsv" else ",")
     if suffix == ".parquet":
         batches = pq.ParquetFile(path).iter_batches(256)
         return _numbered(str(path), (row for batch in batches for row in batch.to_pylist()))
