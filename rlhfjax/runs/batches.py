@@ -1,6 +1,7 @@
 """From rows to the `Batch` that an offline step takes."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import jax
@@ -58,11 +59,13 @@ def encode_batch(algorithm: Command, tokenizer: Any, rows: Sequence[Mapping[str,
     records = [(f"row {number}", dict(row)) for number, row in enumerate(rows, 1)]
     shape = Shape.of(records[0], encoder.need, DataOptions())
     counts = Counts()
-    encoded = encoder.encode([shape.read(record) for record in records], shape, counts)
+    examples = [shape.read(record) for record in records]
+    encoded = encoder.encode(examples, shape, counts)
     dropped = ", ".join(f"{count} {what}" for what, count in counts.items() if count and what.startswith("dropped"))
     require(len(encoded) == len(rows), f"Not every row of the batch can be trained on: {dropped}.")
     columns = {name: [row[name] for row in encoded] for name in encoded[0]}
-    collated = collate(columns, 1, encoder.cutter if recipe.has_mismatched else None)
+    cutter = replace(encoder.cutter, spares_prompts=any(isinstance(example.prompt, list) for example in examples))
+    collated = collate(columns, 1, cutter if recipe.has_mismatched else None)
     return jax.tree.map(jnp.asarray, _batch(columns, collated, max_length, None))
 
 
@@ -90,7 +93,7 @@ class Batches:
         self, table: Table, encoder: OfflineEncoder, size: int, groups: int, seed: int, mismatch: bool
     ) -> None:
         self._table, self._size, self._groups, self._seed = table, size, groups, seed
-        self._mismatch = encoder.cutter if mismatch else None
+        self._mismatch = replace(encoder.cutter, spares_prompts=table.has_conversations) if mismatch else None
         self._shares_prompts = isinstance(encoder, CompletionEncoder) and encoder.need == "pairs" and not mismatch
         steps = range(min(max(ROWS_SAMPLED_FOR_BUCKETS // size, 16), 256))
         sample = (self._collate(batch_rows(len(table), size, seed, step))[1].extent for step in steps)

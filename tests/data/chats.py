@@ -2,6 +2,7 @@
 
 from functools import cache
 from itertools import groupby
+from types import SimpleNamespace
 
 from rlhfjax.data.reading.columns import DataOptions
 from rlhfjax.data.tokenizing.prompts import PromptEncoder
@@ -68,7 +69,7 @@ def chat_tokenizer():
 class Prepared:
     """`texts` has each sequence or prompt, with what is trained between ⟦ and ⟧."""
 
-    def __init__(self, source, command, template, limit=512, tokenizer=None, **flags):
+    def __init__(self, source, command, template, limit=512, tokenizer=None, unpair=False, **flags):
         self.tokenizer, options = tokenizer or chat_tokenizer(), DataOptions(**flags)
         self.tokenizer.chat_template = template
         self.tokenizer.init_kwargs.pop(REWARD_TEXT_KEY, None)
@@ -76,7 +77,8 @@ class Prepared:
         if command == "grpo":
             self.encoder = PromptEncoder(self.tokenizer, renderer, limit)
         else:
-            self.encoder = make_encoder(RECIPES[command], None, self.tokenizer, renderer, limit)
+            settings = SimpleNamespace(unpair=unpair, reward_text=None)
+            self.encoder = make_encoder(RECIPES[command], settings, self.tokenizer, renderer, limit)
         self.table = table = prepare(source, self.encoder, options)
         self.rows, self.summary = table.rows[:], table.summary
         if command == "grpo":

@@ -8,7 +8,8 @@ from rlhfjax.data.batching.buckets import Buckets, Extent
 from rlhfjax.data.batching.mismatch import mismatched
 from rlhfjax.data.batching.order import batch_rows, single_pass
 from rlhfjax.data.reading.columns import DataOptions
-from rlhfjax.data.tokenizing.completions import Cutter, Sequence
+from rlhfjax.data.tokenizing.cutting import Cutter
+from rlhfjax.data.tokenizing.sequences import Sequence
 from rlhfjax.data.tokenizing.table import prepare
 from rlhfjax.runs.batches import Batches
 from tests.tiny import make_encoder, tiny_tokenizer

@@ -6,6 +6,7 @@ import pytest
 from rlhfjax.errors import UserError
 from rlhfjax.runs.batches import encode_batch
 from tests.data.chats import EOS, HEADER, TEXT_ONLY, THINKS, TOOLS_AND_CALLS, Prepared, bot, system, user
+from tests.tiny import write_jsonl
 
 ASKED, END = "<|user|>Q<|end|><|assistant|>", f"<|end|>{EOS}"
 CALL = {"name": "sky", "arguments": {"town": "Oslo"}}
@@ -101,3 +102,38 @@ def test_generation_markers_do_not_open_a_reasoning_block_twice():
     )
     found = prepared("sft", template, [user("Q")], [bot("<think>hm</think>A")])
     assert found.texts == [f"{ASKED}<think>⟦hm</think>A{END}⟧"]
+
+
+@pytest.mark.parametrize("history", [[["P", "B"]], '[["P", "B"]]', [user("P"), bot("B")]])
+@pytest.mark.parametrize(
+    ("command", "columns"),
+    [
+        ("grpo", {}),
+        ("sft", {"response": " A"}),
+        ("kto", {"response": " A", "label": True}),
+        ("dpo", {"chosen": " A", "rejected": " C"}),
+        ("reward", {"chosen": " A", "rejected": " C"}),
+    ],
+)
+def test_a_history_is_the_context(command, columns, history):
+    rows = datasets.Dataset.from_list([{"query": "Q", "history": history} | columns])
+    found = Prepared(rows, command, TEXT_ONLY)
+    reply = {"grpo": "", "reward": "A<|end|>"}.get(command, f"⟦A{END}⟧")
+    assert found.texts[0] == f"<|user|>P<|end|><|assistant|>B<|end|>{ASKED}{reply}"
+    assert "<|user|>" not in Prepared(rows, command, TEXT_ONLY, history_column="").texts[0]
+
+
+def test_a_column_that_only_a_later_row_has_is_read_or_named(tmp_path):
+    first = {"query": "Q", "response": "A"}
+    rows = [first, first | {"history": [["P", "B"]]}, first | {"history": "Asthma"}]
+    found = Prepared(write_jsonl(tmp_path / "rows.jsonl", rows), "sft", TEXT_ONLY)
+    assert found.texts[1:] == [f"<|user|>P<|end|><|assistant|>B<|end|>{ASKED}⟦A{END}⟧", f"Q⟦A{EOS}⟧"]
+    assert "1 with the unused column 'history'" in found.summary
+    with pytest.raises(UserError, match=r"line 2: 'history' must be a list of .*--history-column"):
+        Prepared(write_jsonl(tmp_path / "rows.jsonl", [first, first | {"history": [1]}]), "sft", TEXT_ONLY)
+
+
+def test_a_chat_after_a_plain_pair_is_not_read_as_joined_text(tmp_path):
+    rows = [{"prompt": prompt, "chosen": "A", "rejected": "B"} for prompt in ("Q", [user("Q")])]
+    with pytest.raises(UserError, match=r"line 2: this row is a chat.*--reward-text chat"):
+        Prepared(write_jsonl(tmp_path / "rows.jsonl", rows), "reward", TEXT_ONLY)

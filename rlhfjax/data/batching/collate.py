@@ -7,7 +7,7 @@ import numpy as np
 
 from rlhfjax.data.batching.buckets import Extent
 from rlhfjax.data.batching.mismatch import mismatched
-from rlhfjax.data.tokenizing.completions import Cutter
+from rlhfjax.data.tokenizing.cutting import Cutter
 from rlhfjax.data.tokenizing.sequences import Sequence
 from rlhfjax.data.tokenizing.tokens import pad
 

@@ -1,6 +1,6 @@
 """KTO's mismatched pairs: each prompt of a batch with the completion of another of its rows."""
 
-from rlhfjax.data.tokenizing.completions import Cutter
+from rlhfjax.data.tokenizing.cutting import Cutter
 from rlhfjax.data.tokenizing.sequences import Sequence
 
 SWAPS_TRIED = 64  # bounds the search where most rows share one prompt

@@ -8,9 +8,10 @@ from itertools import takewhile
 from typing import Any, Literal
 
 from rlhfjax.data.reading.cells import Cells, Content
-from rlhfjax.data.reading.columns import TEMPLATE_PARTS, DataOptions, find_columns, list_columns
+from rlhfjax.data.reading.columns import TEMPLATE_PARTS, DataOptions, find_columns, list_columns, plain_name
 from rlhfjax.data.reading.messages import SYSTEM_ROLES, Messages, continued
 from rlhfjax.data.reading.text_files import Record
+from rlhfjax.data.reading.tools import short_repr
 from rlhfjax.errors import UserError
 
 Need = Literal["prompts", "completions", "labelled", "pairs"]
@@ -55,6 +56,8 @@ class Example:
     """The row's tools, and its keyword arguments for the chat template."""
     notes: frozenset[str] = frozenset()
     """What the row holds and the example does not, for the summary."""
+    unfinished: tuple[int, ...] = ()
+    """Which of the completions had not ended when sampling stopped."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class Shape:
     """What every row must have."""
     columns: dict[str, str]
     options: DataOptions
+    first_keys: frozenset[str]
     wraps: Wraps | None = None
     _columns_by_keys: dict[tuple[str, ...], dict[str, str]] = field(default_factory=dict, compare=False)
     """For the last row read. Most rows have the keys of the one before."""
@@ -73,7 +77,7 @@ class Shape:
         """The best layout that the row has, among those with the columns that the user named."""
         where, row = first
         columns = find_columns(where, row, options)
-        named = {part for part, name in options.named_columns().items() if name and part not in TEMPLATE_PARTS}
+        named = {part for part, name in options.named_columns().items() if name} - {*TEMPLATE_PARTS, "history"}
         if need == "prompts":
             named &= {*PROMPT_PARTS, "text"}
         layouts = (parts + _optional_parts(need, parts, columns, named) for parts in _LAYOUTS[need])
@@ -83,7 +87,7 @@ class Shape:
             raise UserError(f"{where}: {given}{_REMEDIES[need]} {list_columns(row)}")
         if options.system_prompt and parts[0] == "text" and need != "prompts":
             raise UserError(f"{where}: plain text has no prompt for --system-prompt to stand before. Leave it out.")
-        return cls(need, parts, columns, options, wraps)
+        return cls(need, parts, columns, options, frozenset(map(plain_name, row)), wraps)
 
     @property
     def opens_text(self) -> bool:
@@ -92,21 +96,32 @@ class Shape:
 
     def describe(self, first: Record) -> str:
         styles = {"instruction": "Alpaca", "chosen": "implicit prompt"}
-        is_plain = isinstance(self.read(first).prompt, str)
-        was_plain = isinstance(self._split(self._cells(first))[0], str)
-        chat = "plain prompts, sent as user messages" if was_plain else "conversational"
-        kinds = ["plain" if is_plain else chat, styles.get(self.parts[0])]
-        extras = self._extras if is_plain else self._extras + TEMPLATE_PARTS
-        used = (*self.parts, *(part for part in extras if part in self.columns))
+        cells, example = self._cells(first), self.read(first)
+        chat = "plain prompts, sent as user messages" if isinstance(self._split(cells)[0], str) else "conversational"
+        kinds = ["plain" if isinstance(example.prompt, str) else chat, styles.get(self.parts[0])]
+        used = [part for part in self._used(cells, example.prompt) if part in self.columns]
         columns = (part if self.columns[part] == part else f"{part} from {self.columns[part]!r}" for part in used)
-        unused = ", ".join(map(repr, Cells(first, self.columns).without(*used)))
+        unused = ", ".join(map(repr, self._unused(cells, example.prompt)))
         others = f"; {'for the reward' if self.need == 'prompts' else 'not used'}: {unused}" if unused else ""
         return f"{' + '.join(columns)} ({', '.join(filter(None, kinds))}){others}"
 
+    def _used(self, cells: Cells, prompt: Content) -> tuple[str, ...]:
+        """The parts that every row has, and then those that a row may have or lack."""
+        extras = {"text": (), "instruction": ("system", "history", "input")}.get(self.parts[0], ("system",))
+        history = ("history",) if self._has_history(cells) else ()
+        return self.parts + extras + history + (() if isinstance(prompt, str) else TEMPLATE_PARTS)
+
+    def _unused(self, cells: Cells, prompt: Content) -> list[str]:
+        flags = {f"{self.columns[part]}_ended" for part in self._answers}
+        return [name for name in cells.without(*self._used(cells, prompt)) if plain_name(name) not in flags]
+
     @property
-    def _extras(self) -> tuple[str, ...]:
-        """Parts that a row may have or lack."""
-        return {"text": (), "instruction": ("system", "history", "input")}.get(self.parts[0], ("system",))
+    def _answers(self) -> list[str]:
+        return [part for part in self.parts if part in ("completion", *PAIR)]
+
+    def _has_history(self, cells: Cells) -> bool:
+        """Beside a plain prompt, a list of this name makes a chat. Prose there is something else, as a patient's."""
+        return self.parts[0] == "prompt" and cells.has_list("history") and isinstance(cells.value("prompt"), str)
 
     def _cells(self, record: Record) -> Cells:
         """JSON rows differ in their keys, so a later one can have parts that the first had not."""
@@ -127,12 +142,15 @@ class Shape:
             raise cells.refuse("chosen", "is plain text with no prompt column. Add one, or leave out --system-prompt.")
         if isinstance(prompt, str) and self._is_request(prompt) and self.wraps and self.wraps(prompt, cells.notes):
             prompt, completions = _as_exchange(prompt, completions)
-        system = cells.optional_text("system") if "system" in self._extras else ""
+        system = cells.optional_text("system") if self.parts[0] != "text" else ""
         if system or self.options.system_prompt:
             prompt, completions = _as_messages(prompt, "user"), [_as_messages(c, "assistant") for c in completions]
             prompt = self._with_system(cells, prompt, system)
         # Beside a prompt that stays plain, columns such as `tools` can only be a reward's own.
         options = {} if isinstance(prompt, str) else cells.template_options()
+        if self.need != "prompts" and not self.first_keys.issuperset(map(plain_name, record[1])):
+            later = (name for name in self._unused(cells, prompt) if plain_name(name) not in self.first_keys)
+            cells.notes.update(f"with the unused column {short_repr(name)}" for name in later)
         return Example(
             cells.where,
             prompt,
@@ -142,6 +160,7 @@ class Shape:
             cells.without(self.parts[0]) if self.need == "prompts" else {},
             options,
             frozenset(cells.notes),
+            tuple(index for index, part in enumerate(self._answers) if not cells.has_ended(part)),
         )
 
     def _with_system(self, cells: Cells, prompt: Messages, column: str) -> Messages:
@@ -160,7 +179,7 @@ class Shape:
         return self.parts[0] != "chosen" and (bool(prompt) or self.need == "prompts")
 
     def _split(self, cells: Cells) -> tuple[Content, list[Any]]:
-        answers = [cells.content(part) for part in self.parts if part in ("completion", *PAIR)]
+        answers = [cells.content(part) for part in self._answers]
         prompt: Content
         match self.parts[0]:
             case "text":
@@ -179,7 +198,13 @@ class Shape:
         if isinstance(prompt, str) and all(isinstance(answer, str) for answer in answers):
             texts = list(map(str, answers))
             repeated = len(texts) == 2 and all(text.startswith(prompt) for text in texts)
-            return prompt, [text.removeprefix(prompt) if repeated else text for text in texts]
+            texts = [text.removeprefix(prompt) if repeated else text for text in texts]
+            if not self._has_history(cells):
+                return prompt, texts
+            asked, replies = _as_exchange(prompt, texts)
+            return [*cells.exchanges("history"), *asked], replies
+        if self._has_history(cells):
+            prompt = [*cells.exchanges("history"), *_as_messages(prompt, "user")]
         given, replies = _as_messages(prompt, "user"), [_as_messages(answer, "assistant") for answer in answers]
         if replies and given[-1]["role"] == "assistant" and all(reply[0]["role"] == "assistant" for reply in replies):
             cells.notes.add("with a prefilled reply")

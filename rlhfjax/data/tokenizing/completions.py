@@ -1,7 +1,8 @@
 """Rows for the offline algorithms: one or two sequences each, with the tokens to train on."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache
 from itertools import groupby
 from typing import Any
 
@@ -13,14 +14,15 @@ from rlhfjax.data.reading.messages import PREFILL, UNTRAINED, Messages, characte
 from rlhfjax.data.reading.shapes import Example, Need, Shape
 from rlhfjax.data.tokenizing.conversations import Rendered
 from rlhfjax.data.tokenizing.counts import Counts
+from rlhfjax.data.tokenizing.cutting import Cutter
+from rlhfjax.data.tokenizing.reasoning import split_reasoning
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.sequences import Sequence, SequenceTokenizer
-from rlhfjax.data.tokenizing.shortening import SHORTENED, TOO_LONG, shortened
 from rlhfjax.data.tokenizing.table import TRAINED_MARKS, Row, excerpt
-from rlhfjax.data.tokenizing.tokens import PromptTokenizer, keep_end, unknown_token
+from rlhfjax.data.tokenizing.tokens import PromptTokenizer, unknown_token
 
 NOTHING_TO_TRAIN = "dropped with nothing to train on"
-END_CUT = "with the completion's end cut"
+ALIKE = "dropped with both sides alike"
 SCHEMA = pa.schema(
     {
         "tokens": pa.list_(pa.list_(pa.int32())),
@@ -32,37 +34,6 @@ SCHEMA = pa.schema(
 )
 
 
-@dataclass(frozen=True)
-class Cutter:
-    max_length: int
-    lead: int
-    """Special tokens at the start, which a cut spares."""
-
-    def prompt_room(self, completion_length: int) -> int:
-        return max(self.max_length - completion_length, self.max_length // 4, 1)
-
-    def __call__(self, sequence: Sequence, completion_length: int) -> Sequence:
-        """The prompt loses its start, down to a quarter of the length; only then does the completion lose its end."""
-        room, split = self.prompt_room(completion_length), sequence.prompt_length
-        tokens, trained = ((keep_end(x[:split], room, self.lead) + x[split:])[: self.max_length] for x in sequence)
-        return Sequence(tokens, trained)
-
-    def together(self, whole: list[Sequence], counts: Counter[str]) -> list[Sequence]:
-        """Cuts by the longer completion, so that both sides of a pair keep the same prompt."""
-        if (
-            all(len(sequence.tokens) <= self.max_length for sequence in whole)
-            and len({s.prompt_length for s in whole}) == 1
-        ):
-            return whole
-        cut = [self(sequence, max(s.completion_length for s in whole)) for sequence in whole]
-        changes = list(zip(whole, cut, strict=True))
-        counts[f"with the prompt's {'end' if self.lead >= self.max_length else 'start'} cut"] += any(
-            a.prompt_length > b.prompt_length for a, b in changes
-        )
-        counts[END_CUT] += any(a.completion_length > b.completion_length for a, b in changes)
-        return cut
-
-
 class CompletionEncoder:
     """For SFT, KTO and DPO."""
 
@@ -72,6 +43,7 @@ class CompletionEncoder:
         self.need: Need = "pairs" if unpair else need
         self._tokenizer, self._renderer, self._unpair = tokenizer, renderer, unpair
         self._tokenize, self._tokenize_prompts = SequenceTokenizer(tokenizer), PromptTokenizer(tokenizer)
+        self._is_labelled = need == "labelled"
         self._unknown = unknown_token(tokenizer)
         self.splits_conversations = self.need == "completions"
         """Whether a conversation becomes several rows where the template rewrites its history."""
@@ -82,31 +54,30 @@ class CompletionEncoder:
         return self._renderer.wraps(prompt, notes)
 
     def encode(self, examples: list[Example], shape: Shape, counts: Counts) -> list[Row]:
-        selected = (kept for example in examples for kept in self._select(example, counts))
-        rendered = [part for example in selected for part in self._render(example, counts)]
-        sequences = iter(self._tokenize([text for _, texts in rendered for text in texts]))
+        parts = [[part for kept in self._select(e, counts) for part in self._render(kept, counts)] for e in examples]
+        sequences = iter(self._tokenize([text for own in parts for _, texts in own for text in texts]))
         rows = []
-        for example, texts in rendered:
-            whole = [next(sequences) for _ in texts]
-            if not all(sequence.completion_length for sequence in whole):
-                counts[NOTHING_TO_TRAIN] += 1
-            elif cut := self._fitted(example, whole, counts):
-                counts["with no prompt, so that z0 is not from mismatched pairs"] += (
-                    example.label is not None and not example.prompt
-                )
-                counts["with text that the tokenizer does not know"] += any(self._unknown in s.tokens for s in whole)
-                rows.append(table_row(example, cut, counts, joined=not self._tokenize.apart))
+        for own in parts:
+            fitted = [(part, self._fitted(part, [next(sequences) for _ in texts], counts)) for part, texts in own]
+            if self.need == "pairs" and are_alike([side for _, cut in fitted for side in cut], counts):
+                continue
+            rows += [self._row(part, cut, counts) for part, cut in fitted if cut]
         return rows
+
+    def _row(self, example: Example, cut: list[Sequence], counts: Counts) -> Row:
+        counts["with a completion that had not ended, and is trained with no ending"] += bool(example.unfinished)
+        if self._is_labelled:
+            counts["with no prompt, so that z0 is not from mismatched pairs"] += not example.prompt
+            counts.add_mismatched(self.cutter.max_length - cut[0].prompt_length, cut[0].completion_length)
+        counts["with text that the tokenizer does not know"] += any(self._unknown in s.tokens for s in cut)
+        return table_row(example, cut, counts, joined=not self._tokenize.apart)
 
     def show(self, row: Row) -> str:
         return show_row(self._tokenizer, row)
 
     def _select(self, example: Example, counts: Counts) -> list[Example]:
         if self._unpair:
-            verdicts = zip(example.completions, (True, False), strict=True)
-            return [
-                replace(example, completions=(completion,), label=label, margin=0.0) for completion, label in verdicts
-            ]
+            return [_side(example, index, label=index == 0) for index in range(2)]
         if self.need != "completions":
             return [example]
         if example.label is False:
@@ -115,8 +86,7 @@ class CompletionEncoder:
         if example.prompt == "" and not str(example.completions[0]).strip():
             counts[NOTHING_TO_TRAIN] += 1
             return []
-        is_bare = example.label is None and len(example.completions) == 1
-        return [example if is_bare else replace(example, completions=example.completions[:1], label=None)]
+        return [example if example.label is None and len(example.completions) == 1 else _side(example, 0, None)]
 
     def _render(self, example: Example, counts: Counts) -> list[tuple[Example, list[Rendered]]]:
         """The example of each row that this one becomes, with the text of each of its completions."""
@@ -133,54 +103,63 @@ class CompletionEncoder:
         if len(parts) > 1:
             notes.add("split into several sequences, as the template rewrites history")
         counts.add_notes(notes if parts else [NOTHING_TO_TRAIN])
-        return parts
+        return [(part, _left_open(part, texts)) for part, texts in parts]
 
     def _fitted(self, example: Example, whole: list[Sequence], counts: Counts) -> list[Sequence]:
-        """No sequences if the row cannot be made to fit."""
-        limit, longest = self.cutter.max_length, max(len(sequence.tokens) for sequence in whole)
-        room = self.cutter.prompt_room(max(sequence.completion_length for sequence in whole))
-        if longest > limit and max(sequence.prompt_length for sequence in whole) > room:
-            counts.add_cut_prompt("--max-length", longest)
-            if isinstance(example.prompt, list):
-                whole = self._with_shorter_chat(example, example.prompt, whole, room, counts)
-        if isinstance(example.prompt, str):
-            return self.cutter.together(whole, counts)
-        counts[END_CUT] += any(len(sequence.tokens) > limit for sequence in whole)
-        return [Sequence(tokens[:limit], trained[:limit]) for tokens, trained in whole]
-
-    def _with_shorter_chat(
-        self, example: Example, prompt: Messages, whole: list[Sequence], room: int, counts: Counts
-    ) -> list[Sequence]:
-        """A system message may need more than the prompt's `room`. The completion then gives up more of its end."""
-        where, options, limit = example.where, example.template_options, self.cutter.max_length
-        length = max(sequence.prompt_length for sequence in whole)
+        """No sequences if the row is dropped."""
+        where, prompt, options = example.where, example.prompt, example.template_options
+        if not all(sequence.completion_length for sequence in whole):
+            counts[NOTHING_TO_TRAIN] += 1
+            return []
+        if isinstance(prompt, str):
+            return self.cutter.plain(whole, counts)
 
         def count(messages: Messages) -> int:
             return len(self._tokenize_prompts([self._renderer.prompt(where, messages, options=options)])[0])
 
-        prefilled = length - count(prompt) if any(PREFILL in side[0] for side in example.completions) else 0
-        for most in sorted({room, max(room, limit // 2), max(room, 3 * limit // 4)}):
-            messages = shortened(
-                self._tokenizer, prompt, length - prefilled, most - prefilled, count, self._tokenize.apart
-            )
-            if messages is prompt:
-                return whole
-            if messages is not None:
-                cut = self._tokenize(
-                    [self._renderer.joined(where, messages, side, options) for side in example.completions]
-                )
-                if all(sequence.prompt_length < limit for sequence in cut):
-                    counts[SHORTENED] += 1
-                    return cut
-        counts[TOO_LONG] += 1
-        return []
+        @cache
+        def prefilled() -> int:
+            has_prefill = any(PREFILL in side[0] for side in example.completions)
+            return max(sequence.prompt_length for sequence in whole) - count(prompt) if has_prefill else 0
+
+        def encode(messages: Messages) -> list[Sequence]:
+            texts = [self._renderer.joined(where, messages, side, options) for side in example.completions]
+            return self._tokenize(_left_open(example, texts))
+
+        return self.cutter.chat(self._tokenizer, prompt, whole, lambda m: count(m) + prefilled(), encode, counts)
+
+
+def _side(example: Example, index: int, label: bool | None) -> Example:
+    unfinished = (0,) if index in example.unfinished else ()
+    return replace(example, completions=(example.completions[index],), label=label, margin=0.0, unfinished=unfinished)
+
+
+def _left_open(example: Example, texts: list[Rendered]) -> list[Rendered]:
+    """A completion that had not ended loses whatever the template wrote after its text."""
+    texts = list(texts)
+    for index in example.unfinished:
+        text, side = texts[index].text, example.completions[index]
+        if isinstance(side, list):
+            tail = split_reasoning(side[-1]).answer.strip() or split_reasoning(side[-1]).reasoning
+            start = texts[index].trained[-1][0]
+            text = text[: max(text.rfind(tail) + len(tail), start) if tail else start]
+        texts[index] = replace(texts[index], text=text, has_ended=False)
+    return texts
+
+
+def are_alike(sides: list[Sequence], counts: Counts) -> bool:
+    """Such a pair teaches nothing, so it is counted as dropped."""
+    is_alike = len(sides) == 2 and sides[0].tokens == sides[1].tokens
+    counts[ALIKE] += is_alike
+    return is_alike
 
 
 def _part_of(example: Example, text: Rendered) -> Example:
     """The replies of a conversation that one text trains, with all before them as the prompt."""
     messages: Any = [*example.prompt, *example.completions[0]]
     first, last = text.replies[0], text.replies[-1]
-    return replace(example, prompt=messages[:first], completions=(messages[first : last + 1],))
+    unfinished = example.unfinished if last == len(messages) - 1 else ()
+    return replace(example, prompt=messages[:first], completions=(messages[first : last + 1],), unfinished=unfinished)
 
 
 def _is_empty(completion: Content) -> bool:
@@ -191,7 +170,6 @@ def _is_empty(completion: Content) -> bool:
 
 
 def table_row(example: Example, sequences: list[Sequence], counts: Counter[str], joined: bool = True) -> Row:
-    counts["with both sides alike"] += len(sequences) == 2 and sequences[0] == sequences[1]
     counts["with an empty completion"] += any(map(_is_empty, example.completions))
     if joined and isinstance(prompt := example.prompt, str) and isinstance(answer := example.completions[0], str):
         joint = prompt[-1:] + answer[:1]

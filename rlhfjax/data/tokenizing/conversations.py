@@ -32,6 +32,8 @@ class Rendered:
     """Where the trained replies stand among the conversation's messages."""
     prompt_ends: list[int] = field(default_factory=list)
     """Where sampling would take over in `text`. No token may span such a place."""
+    has_ended: bool = True
+    """Whether an EOS follows."""
 
 
 def render_replies(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import cached_property
 
 WARNING_SHARE = 0.05
 MOST_NOTES = 40  # a file can have a new unknown key in every row
@@ -14,6 +15,11 @@ class Counts(Counter[str]):
     has_conversations = False
     """Whether any row went through the chat template."""
     _cut_prompts, _longest, _limit = 0, 0, ""
+    _longest_completion = 0
+
+    @cached_property
+    def _rooms(self) -> Counter[int]:
+        return Counter()
 
     def add_notes(self, notes: Iterable[str]) -> None:
         """Those of one row."""
@@ -25,8 +31,15 @@ class Counts(Counter[str]):
         """A row whose prompt was cut or dropped, and would be whole with `needed` as the value of `flag`."""
         self._cut_prompts, self._longest, self._limit = self._cut_prompts + 1, max(self._longest, needed), flag
 
+    def add_mismatched(self, room: int, completion: int) -> None:
+        """A KTO row. Any row's completion may come to stand in the `room` that its prompt leaves."""
+        self._rooms[room] += 1
+        self._longest_completion = max(self._longest_completion, completion)
+
     def notes(self) -> str:
-        return "".join(f"; {count:,} {what}" for what, count in self.items() if count)
+        tight = sum(rows for room, rows in self._rooms.items() if room < self._longest_completion)
+        notes = {**self, "whose mismatched row is cut where it gets a long completion": tight}
+        return "".join(f"; {count:,} {what}" for what, count in notes.items() if count)
 
     def warning(self, rows: int) -> str:
         """Empty, unless many prompts were cut."""

@@ -81,8 +81,12 @@ def _contents(content: Content) -> str:
     return content if isinstance(content, str) else "\n\n".join(message["content"] for message in content)
 
 
+def as_chat(prompt: Content) -> Messages:
+    return prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}] if prompt else []
+
+
 def _conversation(prompt: Content, reply: Content) -> Messages:
-    given: Messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}] if prompt else []
+    given = as_chat(prompt)
     added: Messages = reply if isinstance(reply, list) else [{"role": "assistant", "content": reply}]
     if given and given[-1]["role"] == added[0]["role"] == "assistant":  # the reply was prefilled
         return [*given[:-1], added[0] | {"content": given[-1]["content"] + added[0]["content"]}, *added[1:]]

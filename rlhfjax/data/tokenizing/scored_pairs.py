@@ -1,16 +1,19 @@
 """Pairs for training a reward model."""
 
-from dataclasses import replace
 from typing import Any
 
+from rlhfjax.data.reading.cells import Content
+from rlhfjax.data.reading.messages import Messages
 from rlhfjax.data.reading.shapes import Example, Need, Shape
-from rlhfjax.data.tokenizing.completions import SCHEMA, Cutter, Sequence, show_row, table_row
+from rlhfjax.data.tokenizing.completions import SCHEMA, are_alike, show_row, table_row
 from rlhfjax.data.tokenizing.counts import Counts
+from rlhfjax.data.tokenizing.cutting import Cutter
 from rlhfjax.data.tokenizing.rendering import Renderer
-from rlhfjax.data.tokenizing.reward_text import REWARD_TEXT_KEY, RewardFormat, RewardText
+from rlhfjax.data.tokenizing.reward_text import REWARD_TEXT_KEY, RewardFormat, RewardText, as_chat
+from rlhfjax.data.tokenizing.sequences import Sequence
 from rlhfjax.data.tokenizing.table import Row
 from rlhfjax.data.tokenizing.tokens import special_counts
-from rlhfjax.errors import require
+from rlhfjax.errors import UserError, require
 
 
 class ScoredPairEncoder:
@@ -20,39 +23,69 @@ class ScoredPairEncoder:
     schema = SCHEMA
 
     def __init__(self, tokenizer: Any, max_length: int, form: RewardText | None = None) -> None:
-        self._tokenizer, self._form = tokenizer, form
+        self._tokenizer, self._asked, self._form = tokenizer, form, form
         self.renderer = Renderer(tokenizer)
         """Decides whether plain rows become chats."""
         lead, self._closing = special_counts(tokenizer)
         require(max_length > lead + self._closing + 1, f"--max-length {max_length} leaves no room for text.")
         self.cutter = Cutter(max_length, lead)
+        # A closing [SEP] is where the score is read, so it goes back on after a cut.
+        self._inner = Cutter(max_length - self._closing, lead, closing=self._closing)
 
     def wraps(self, prompt: str, notes: set[str]) -> bool:
-        return self._form != "joined" and self.renderer.wraps(prompt, notes)
+        return self._asked != "joined" and self.renderer.wraps(prompt, notes)
 
     def encode(self, examples: list[Example], shape: Shape, counts: Counts) -> list[Row]:
         if self._form is None:
             is_chat = isinstance(examples[0].prompt, list) or self._tokenizer.init_kwargs.get(REWARD_TEXT_KEY) == "chat"
             self._form = "chat" if is_chat else "joined"
         reader = RewardFormat(self._tokenizer, self._form)
+        counts.has_conversations |= self._form == "chat"
         texts = []
         for e in examples:
+            if isinstance(e.prompt, list) and self._form == "joined" and self._asked is None:
+                raise UserError(
+                    f"{e.where}: this row is a chat, and the first was plain text. Pass --reward-text chat."
+                )
             notes: set[str] = set()
             texts += [reader.text(e.where, e.prompt, answer, e.template_options, notes) for answer in e.completions]
             counts.add_notes(notes)
         encoded = reader.tokens(texts)
-        inner = replace(self.cutter, max_length=self.cutter.max_length - self._closing)
         rows = []
         for example, *pair in zip(examples, encoded[::2], encoded[1::2], strict=True):
-            # To the cutter, all that the two sides share is their prompt. The closing [SEP] goes back on afterwards.
-            bodies = [ids[: len(ids) - self._closing] for ids in pair]
-            shared = next((i for i, (a, b) in enumerate(zip(*bodies, strict=False)) if a != b), min(map(len, bodies)))
-            cut = inner.together([Sequence(ids, [i >= shared for i in range(len(ids))]) for ids in bodies], counts)
-            if cut[0].prompt_length < shared:
-                counts.add_cut_prompt("--max-length", max(map(len, pair)))
-            closed = [sequence.tokens + pair[0][len(bodies[0]) :] for sequence in cut]
-            rows.append(table_row(example, [Sequence(ids, [False] * len(ids)) for ids in closed], counts))
+            cut = self._fitted(reader, example, pair, counts)
+            if cut and not are_alike(cut, counts):
+                closed = [sequence.tokens + pair[0][len(pair[0]) - self._closing :] for sequence in cut]
+                sides = [Sequence(ids, [False] * len(ids)) for ids in closed]
+                rows.append(table_row(example, sides, counts, joined=self._form != "chat"))
         return rows
+
+    def _fitted(self, reader: RewardFormat, example: Example, pair: list[list[int]], counts: Counts) -> list[Sequence]:
+        """Without the closing tokens. To the cutter, the part that is not the prompt is trained."""
+
+        def split(sides: list[list[int]], start: int) -> list[Sequence]:
+            bodies = (ids[: len(ids) - self._closing] for ids in sides)
+            return [Sequence(ids, [i >= start for i in range(len(ids))]) for ids in bodies]
+
+        def tokens(prompt: Messages, replies: tuple[Content, ...]) -> list[list[int]]:
+            return reader.tokens([reader.text(example.where, prompt, x, example.template_options) for x in replies])
+
+        def measure(prompt: Messages) -> int:
+            return _shared_length(*tokens(prompt, ("A", "B")))
+
+        def encode(prompt: Messages) -> list[Sequence]:
+            return split(tokens(prompt, example.completions), measure(prompt))
+
+        has_template = self._form == "chat" or (self._form == "stripped" and isinstance(example.prompt, list))
+        if not has_template or max(map(len, pair)) <= self.cutter.max_length:
+            shared = _shared_length(*(ids[: len(ids) - self._closing] for ids in pair))
+            return self._inner.plain(split(pair, shared), counts)
+        prompt = as_chat(example.prompt)
+        return self._inner.chat(self._tokenizer, prompt, split(pair, measure(prompt)), measure, encode, counts)
 
     def show(self, row: Row) -> str:
         return show_row(self._tokenizer, row)
+
+
+def _shared_length(one: list[int], other: list[int]) -> int:
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))

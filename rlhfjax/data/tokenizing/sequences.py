@@ -52,6 +52,7 @@ class SequenceTokenizer:
         split = rendered.trained[-1][0]
         halves = [text.rstrip().removesuffix(self._eos_text) for text in (rendered.text[:split], rendered.text[split:])]
         source, target = self._tokenizer(halves, verbose=False)["input_ids"]
+        target = target if rendered.has_ended else target[:-1]
         return Sequence(source + target, [False] * len(source) + [True] * len(target))
 
     def _closed(self, rendered: Rendered) -> str:
@@ -66,7 +67,7 @@ class SequenceTokenizer:
             starts, ends = _columns(offsets)
         # In plain text, a token that straddles the boundary is trained: the completion could not be written without it.
         trained = reduce(or_, ((ends > start) & (starts < end) for start, end in rendered.trained)).tolist()
-        if self._eos is not None and not (tokens[-1:] == [self._eos] and trained[-1]):
+        if rendered.has_ended and self._eos is not None and not (tokens[-1:] == [self._eos] and trained[-1]):
             tokens, trained = [*tokens, self._eos], [*trained, True]
         if tokens[:1] == [self._bos] and len(tokens) > 1:
             trained[0] = False
