@@ -59,7 +59,7 @@ def _rows(path: Path, encoding: str | None, quotes: str | None, usual: str) -> I
         remedy = "Quote the names that hold one, and remove any title above the header."
         raise UserError(f"{path}, line {number}: the separator could be {' or '.join(map(repr, found))}. {remedy}")
     separator = found[0] if found else usual
-    quoting = csv.QUOTE_NONE if quotes == "text" else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if quotes == "text" else csv.QUOTE_MINIMAL
     reader, where = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True), f"{path}, line 1"
     try:
         for cells in reader:

@@ -45,7 +45,9 @@ def _values(path: Path, line: int, text: str) -> Iterator[tuple[str, Any, str]]:
             value, end = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
             line += text.count("\n", start, min(error.pos, len(text.rstrip())))
-            fault = f"{error.msg.removesuffix(' at')} after {text[max(error.pos - 30, start) : error.pos].strip()!r}"
+            fault = (
+                f"{error.msg.removesuffix(' at')} near {text[max(error.pos - 20, start) : error.pos + 20].strip()!r}"
+            )
             raise UserError(f"{path}, line {line}: broken JSON ({fault}). Mend or remove the row.") from None
         except (ValueError, RecursionError) as error:
             raise UserError(f"{path}, line {line}: broken JSON ({error}). Mend or remove the row.") from None

@@ -41,10 +41,10 @@ class PromptEncoder:
         renderer: Renderer,
         limit: int,
         keep: KeepPrompt = "auto",
-        chat: bool = False,
+        chat: bool | None = False,
         template_options: dict[str, Any] | None = None,
     ) -> None:
-        self._chat, self._options = chat, template_options or {}
+        self._chat, self._options = bool(chat), template_options or {}
         self._tokenizer, self._renderer, self._limit, self._keep = tokenizer, renderer, limit, keep
         self._tokenize = PromptTokenizer(tokenizer)
         self.other_columns: dict[str, str] = {}
