@@ -220,7 +220,7 @@ def _unscored(w: Watch) -> str | None:
 
 
 def _share_of_calls(w: Watch, name: str) -> float:
-    """Unreadable calls and an environment's steps can fail too. They are not in tool_calls, but each takes a turn."""
+    """Unreadable calls fail too. They are not in tool_calls, but each takes a turn."""
     calls, turns, errors, timeouts = (fmean(w.last(x)) for x in ("tool_calls", "turns", "tool_errors", "tool_timeouts"))
     answered = turns - 1 if calls or w.settings.get("tools") else turns  # with tools, the last turn makes no call
     attempts = max(calls, answered, errors + timeouts)

@@ -34,10 +34,7 @@ def make_encoder(
     recipe: OfflineRecipe, settings: Any, tokenizer: Any, renderer: Renderer, max_length: int
 ) -> OfflineEncoder:
     require(max_length >= 2, f"--max-length must be at least 2, not {max_length}.")
-    encoder = recipe.encoder(settings, tokenizer, renderer, max_length)
-    if isinstance(encoder, ScoredPairEncoder):
-        encoder.renderer = renderer
-    return encoder
+    return recipe.encoder(settings, tokenizer, renderer, max_length)
 
 
 def encode_batch(algorithm: Command, tokenizer: Any, rows: Sequence[Mapping[str, Any]], max_length: int) -> Batch:

@@ -61,7 +61,7 @@ def generate_file(s: GenerateFileSettings) -> None:
     require(not (path.exists() and path.stat().st_size), f"--out {s.out} exists. Remove it, or choose another name.")
     generator = Generator(s)
     model, options = generator.model, section(generator.settings, DataOptions)
-    encoder = PromptEncoder(model.tokenizer, generator.renderer, sys.maxsize, chat=bool(options.chat))
+    encoder = PromptEncoder(model.tokenizer, generator.renderer, sys.maxsize)
     table, origins = prepare_with_origins(s.data, encoder, options, SPLITS)
     generator.leave_room_for(longest := int(table.column("length").max()))
     _check_rows(generator.settings, records(s.data, options, SPLITS), table, origins, model.network.max_positions)

@@ -22,9 +22,11 @@ class ScoredPairEncoder:
     need: Need = "pairs"
     schema = SCHEMA
 
-    def __init__(self, tokenizer: Any, max_length: int, form: RewardText | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, max_length: int, form: RewardText | None = None, renderer: Renderer | None = None
+    ) -> None:
         self._tokenizer, self._asked, self._form = tokenizer, form, form
-        self.renderer = Renderer(tokenizer)
+        self._renderer = renderer or Renderer(tokenizer)
         """Decides whether plain rows become chats."""
         lead, self._closing = special_counts(tokenizer)
         require(max_length > lead + self._closing + 1, f"--max-length {max_length} leaves no room for text.")
@@ -33,7 +35,7 @@ class ScoredPairEncoder:
         self._inner = Cutter(max_length - self._closing, lead, closing=self._closing)
 
     def wraps(self, prompt: str, notes: set[str]) -> bool:
-        return self._asked != "joined" and self.renderer.wraps(prompt, notes)
+        return self._asked != "joined" and self._renderer.wraps(prompt, notes)
 
     def encode(self, examples: list[Example], shape: Shape, counts: Counts) -> list[Row]:
         if self._form is None:
