@@ -16,7 +16,7 @@ from rlhfjax.parallel.hosts import HostOptions
 from rlhfjax.recipes.presets import PRESET_SETTINGS
 from rlhfjax.reports.logs import CONFIG
 from rlhfjax.runs.branches import check_command, parent_folder
-from rlhfjax.runs.migration import open_run
+from rlhfjax.runs.migration import migrated, open_run
 
 
 def _read(path: Location, overridden: set[str]) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def _read(path: Location, overridden: set[str]) -> dict[str, Any]:
     if "rlhfjax_format" in values:
         require("preset" not in overridden, f"--config {path} gives every setting, so --preset would change nothing.")
         chosen = values.get("chosen_for_memory", ())
-        values = {name: value for name, value in values["settings"].items() if name not in chosen}
+        values = {name: value for name, value in migrated(values)["settings"].items() if name not in chosen}
     return {str(name).replace("-", "_"): value for name, value in values.items()}
 
 

@@ -33,9 +33,10 @@ ONLY_SAFETENSORS = (
 
 
 def is_export(folder: Location) -> bool:
-    """An export writes its config last."""
+    """Whether it has weights, and the config that an export writes last."""
     with reading(folder):
-        return not names_in(folder).isdisjoint(CONFIGS)
+        names = names_in(folder)
+    return not (names.isdisjoint(CONFIGS) or names.isdisjoint((WEIGHTS, "model-00001.safetensors", ADAPTER_WEIGHTS)))
 
 
 @as_os_error()

@@ -24,11 +24,14 @@ def uses_chat(options: ChatOptions, tokenizer: Any, eos_tokens: Collection[int])
 
 def ending_turns(model: Pretrained[Any], options: ChatOptions, others: Iterable[int] = ()) -> Pretrained[Any]:
     """The model, with its template's end of turn and `others` among the tokens that end a response."""
+    return with_eos(model, (Renderer.for_data(model.tokenizer, options).end_of_turn, *others))
+
+
+def with_eos(model: Pretrained[Any], more: Iterable[int | None]) -> Pretrained[Any]:
     if not isinstance(model.network, Policy):
         return model
-    ids = (*model.network.eos_tokens, Renderer.for_data(model.tokenizer, options).end_of_turn, *others)
-    ends = tuple(dict.fromkeys(x for x in ids if x is not None and x < model.network.vocab_size))
-    return dataclasses.replace(model, network=dataclasses.replace(model.network, eos_tokens=ends))
+    ids = (x for x in (*model.network.eos_tokens, *more) if x is not None and x < model.network.vocab_size)
+    return dataclasses.replace(model, network=dataclasses.replace(model.network, eos_tokens=tuple(dict.fromkeys(ids))))
 
 
 def response_tokens(settings: Any, positions: int, longest_prompt: int, wanted: int | None = None) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from rlhfjax.algorithms.offline import OfflineConfig
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.table import Table
-from rlhfjax.errors import require
+from rlhfjax.errors import require_positive
 from rlhfjax.recipes.loading import policy_alone
 from rlhfjax.recipes.recipe import Recipe
 from rlhfjax.recipes.settings import RunSettings
@@ -16,11 +16,12 @@ from rlhfjax.recipes.settings import RunSettings
 @dataclass(frozen=True, kw_only=True)
 class OfflineSettings(OfflineConfig, RunSettings):
     max_length: int | None = None
-    """The most tokens of prompt and completion together."""
+    """The most tokens of prompt and completion together, within the model's context."""
 
     def __post_init__(self) -> None:
         OfflineConfig.__post_init__(self)
         RunSettings.__post_init__(self)
+        require_positive(self, "max_length")
 
     @classmethod
     def automatic_defaults(cls) -> dict[str, str]:
@@ -31,9 +32,7 @@ class OfflineSettings(OfflineConfig, RunSettings):
         return {"microbatch": self.microbatch_size}
 
     def longest_sequence(self, positions: int) -> int:
-        max_length = positions if self.max_length is None else self.max_length
-        require(max_length <= positions, f"--max-length {max_length} passes the model's {positions} positions.")
-        return max_length
+        return min(self.max_length or positions, positions)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from rlhfjax.hub import Pretrained
+from rlhfjax.locations import is_same_place
 from rlhfjax.recipes.defaults import uses_chat
 from rlhfjax.runs.saved_models import SavedModel
 
-Settings = TypeVar("Settings", bound=Any)
 RENDERING = ("system_prompt", "chat_template_kwargs")
 LENGTHS = ("max_prompt_tokens", "keep_prompt", "max_observation_tokens")
 
@@ -22,12 +22,13 @@ class AsTrained(NamedTuple):
 def as_trained(s: Any, saved: SavedModel, model: Pretrained[Any], beside: Sequence[SavedModel] = ()) -> AsTrained:
     """A model that is compared with a run gets that run's lengths; and if the run started from it, its rendering."""
     runs = [x.run for x in (saved, *reversed(beside)) if x.run]
-    rendered = next((run for run in runs if run is saved.run or run["settings"]["model"] == saved.name), None)
+    rendered = saved.run or next((run for run in runs if is_same_place(run["settings"]["model"], saved.name)), None)
     sampled: dict[str, Any] = next((run["settings"] for run in runs if "max_new_tokens" in run["settings"]), {})
     recorded = {name: sampled.get(name) for name in (*LENGTHS, *["max_turn_tokens"] * getattr(s, "has_episodes", 0))}
     if rendered and s.chat is not False:
         recorded |= {name: rendered["settings"].get(name) for name in RENDERING}
-        recorded["chat"] = rendered["settings"]["chat"] or rendered.get("has_conversations", False)
+        recorded["chat"] = rendered["settings"]["chat"] or rendered["has_conversations"]
+        recorded["chat_template"] = None if saved.run else rendered["settings"]["chat_template"]  # a run has it already
     left_open = {name: x for name, x in recorded.items() if x is not None and getattr(s, name, "") in (None, "auto")}
     s = dataclasses.replace(s, **left_open)
     chat = uses_chat(s, model.tokenizer, model.eos_tokens)

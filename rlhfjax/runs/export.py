@@ -7,7 +7,6 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from rlhfjax.data.reading.columns import ChatOptions
 from rlhfjax.errors import UserError, first_line, require
 from rlhfjax.hub import Pretrained, export_adapter, export_model
 from rlhfjax.hub.export import surviving_share
@@ -15,7 +14,6 @@ from rlhfjax.locations import Location, as_os_error, locate, names_in
 from rlhfjax.parallel import hosts, make_mesh
 from rlhfjax.parallel.digests import are_finite
 from rlhfjax.protocols import Params
-from rlhfjax.recipes.defaults import ending_turns
 from rlhfjax.reports.console import say
 from rlhfjax.reports.health import Health
 from rlhfjax.reports.logs import METRICS, each_line
@@ -56,8 +54,6 @@ def export(run: str | Path, options: ExportOptions) -> None:
             require(is_free, f"--out {options.out} holds files already. Choose a new or empty folder.")
         saved, mesh = SavedModel(str(checkpoint)), make_mesh(options.mesh) if options.mesh else None
         model, params = (saved.classifier if saved.is_classifier else saved.policy)("float32", None, mesh)
-        if config.get("has_conversations"):
-            model = ending_turns(model, ChatOptions())
         require(are_finite(params), f"{checkpoint} holds weights that are not finite. Choose an earlier --step.")
         with hosts.fail_together(), as_os_error():
             if options.adapter:
@@ -80,8 +76,8 @@ def _what_survives(saved: SavedModel, model: Pretrained[Any], params: Params, dt
         return f"How much of the update survives rounding to {dtype} is not known: {error}"
     if share is None:
         return "Its weights are still those that the run started from."
-    remedy = " To keep the whole update, export in float32." if share < 0.9 else ""
-    return f"Of the weights that training changed, {share:.0%} survive in {dtype}; the rest round back.{remedy}"
+    remedy = " The rest round back. To keep the whole update, export in float32." if share < 0.9 else ""
+    return f"Of the weights that training changed, {share:.0%} survive in {dtype}.{remedy}"
 
 
 def _check_health(folder: Location, settings: dict[str, Any], step: int, is_chosen: bool) -> None:

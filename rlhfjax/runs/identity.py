@@ -26,7 +26,7 @@ FREE_SETTINGS |= {x.name for kind in (HostOptions, MonitoringOptions, EvalSampli
 CODE_SETTINGS = ("reward", "loss", "advantages", "tools", "environment")
 OPEN_SETTINGS = {"chat", "max_new_tokens", "max_prompt_tokens", "max_observation_tokens", "max_length", "reward_text"}
 OPEN_SETTINGS |= {"decay_all_weights", "scale_by_weights"}
-"""Where they are not given, a run that resumes or branches has them as they were recorded."""
+"""Where they are not given, a run that resumes has them as they were recorded."""
 READ_ANEW = (
     ". If that file is unchanged, the release that started this run read some of its rows wrongly, as CHANGELOG.md "
     "lists, and the run cannot resume on other tokens. It still exports, and --branch-from goes on with the right ones"
@@ -72,8 +72,7 @@ def kept_settings(stored: Config, config: Config) -> dict[str, Any]:
     given, recorded = config["settings"], stored["settings"]
     if stored["command"] != config["command"]:
         return {}
-    names = OPEN_SETTINGS - ({"reward_text"} if given.get("reward") != recorded.get("reward") else set())
-    kept = {name: recorded[name] for name in names & given.keys() & recorded.keys() if given[name] is None}
+    kept = {name: recorded[name] for name in OPEN_SETTINGS & given.keys() & recorded.keys() if given[name] is None}
     is_same_best = recorded.get("keep_best") and Best.of(recorded["keep_best"]).metric == given["keep_best"]
     return kept | ({"keep_best": recorded["keep_best"]} if is_same_best else {})
 

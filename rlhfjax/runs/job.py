@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from rlhfjax.algorithms import TrainState
 from rlhfjax.algorithms.state import Metrics
@@ -14,7 +15,7 @@ from rlhfjax.data.reading.columns import DataOptions
 from rlhfjax.data.reading.sources import EVAL_SPLITS
 from rlhfjax.data.tokenizing.table import Encoder, prepare
 from rlhfjax.errors import flag
-from rlhfjax.hub import export_adapter, export_model
+from rlhfjax.hub import Pretrained, export_adapter, export_model
 from rlhfjax.models import init_lora, place_weights
 from rlhfjax.models.lora import overlay
 from rlhfjax.parallel.devices import Devices
@@ -71,13 +72,18 @@ class Job(ABC):
     def loaded_models(self) -> Models:
         return self.models | {"model": (self._loaded, self.models["model"][1])}
 
+    @property
+    def exported_model(self) -> Pretrained[Any]:
+        """A model that was trained on conversations leaves as a chat model."""
+        return self.model if self.tables["train"].has_conversations or self._ends else self._loaded
+
     def choose(self, **values: Any) -> None:
         self.chosen |= {name: value for name, value in values.items() if getattr(self.settings, name) is None}
         self.settings = dataclasses.replace(self.settings, **self.chosen)
 
     def fit_to_memory(self) -> None:
-        longest = max(int(token_counts(table).max()) for table in self.tables.values())
-        self.choose(**sizes_that_fit(self.settings, self.models, self.devices, longest))
+        lengths = np.concatenate([token_counts(table) for table in self.tables.values()])
+        self.choose(**sizes_that_fit(self.settings, self.models, self.devices, lengths))
         flags = (
             f"{flag(name)} {x}" if name != "chat" else "--chat" if x else "--no-chat" for name, x in self.chosen.items()
         )
@@ -146,8 +152,7 @@ class Job(ABC):
         """What writes each folder of the result. The value head lies beside the network that it reads."""
         params, value_head = self.frozen.under(state.params["model"]), state.params.get("value_head")
         writers: dict[str, Callable[[str], None]] = {}
-        # A model that was trained on conversations leaves as a chat model.
-        model = self.model if self.tables["train"].has_conversations or self._ends else self._loaded
+        model = self.exported_model
         if self.settings.lora_rank:
             writers["adapter"] = partial(export_adapter, model=model, params=params)
         if "critic" in state.params:

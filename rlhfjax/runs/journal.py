@@ -48,13 +48,13 @@ class Journal:
             self._health.see(line)
 
     def record(self, line: Record, result: StepResult) -> None:
+        if not self._is_checked and (verdict := self._job.self_check(line)):
+            self._is_checked = True
+            say(verdict)
         line = line | {"new_objective": 1} if line["step"] == self._folder.config.get("new_objective_at") else line
         logged = line | (self._baseline if line["step"] == 0 else {})
         self._folder.log(logged, result.samples())
         self._track(line["step"], logged)
-        if not self._is_checked and (verdict := self._job.self_check(line)):
-            self._is_checked = True
-            say(verdict)
         for diagnosis in self._health.see(logged):
             remedy = f" {self._way_back()}" if diagnosis in self._health.collapses else ""
             say(f"{diagnosis.name} at step {diagnosis.step}. {diagnosis.advice}{remedy}")

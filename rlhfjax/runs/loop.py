@@ -46,11 +46,9 @@ def run(recipe: Any, settings: Any) -> list[Record]:
     hosts.join(settings)
     check_installed(settings.log_with)
     copies = kept_copies(settings)
-    model = SavedModel(copies.get("model", settings.model))
-    settings = with_adapter_rank(settings, model)
+    settings = with_adapter_rank(settings, SavedModel(copies.get("model", settings.model)))
     folder = RunFolder(settings)
-    capped = {"max_length": min(x, model.positions)} if (x := folder.kept.get("max_length")) else {}
-    s = dataclasses.replace(settings, **folder.kept | capped | copies)
+    s = dataclasses.replace(settings, **folder.kept | copies)
     require(
         not s.best or s.best.sign,
         f"--keep-best {s.keep_best}: say which way is better, as {s.keep_best}:min or {s.keep_best}:max.",
@@ -59,11 +57,14 @@ def run(recipe: Any, settings: Any) -> list[Record]:
     # A user's function may leave the folder that the caller's paths are relative to.
     with explaining_out_of_memory(s), chdir("."):
         job = OnlineJob(recipe, s) if isinstance(s, OnlineSettings) else OfflineJob(recipe, s)
-        folder.record_choices(job.chosen, job.tables["train"].has_conversations)
-        is_new_branch = s.branch_from is not None and not folder.has_checkpoints()
-        parent = Parent(s, folder.config | {"digests": job.digests}, job.steps) if is_new_branch else None
+        folder.record_choices(job.chosen, job.tables["train"].has_conversations, job.exported_model.eos_tokens)
+        is_new, parent = not folder.has_checkpoints(), None
+        if is_new and s.branch_from is not None:
+            parent = Parent(s, folder.config | {"digests": job.digests}, job.steps)
+        elif is_new:  # a recorded limit may lie past the context, which then applies
+            asked, positions = getattr(s, "max_length", None) or 0, job.model.network.max_positions
+            require(asked <= positions, f"--max-length {asked} passes the model's {positions} positions.")
         with folder.claimed(job.digests) as digests, closing(job):
-            folder.config["settings"] |= capped
             for name, write in missing_copies(settings, job.loaded_models).items():
                 folder.export(name, write)
             return _run_in(folder, job, digests, parent)

@@ -42,9 +42,9 @@ def device_capacity() -> int:
     return int(all_gather_hosts(np.array([capacity >> 10], np.int32)).min()) << 10
 
 
-def sizes_that_fit(s: Any, models: Models, devices: Devices, longest: int) -> dict[str, int]:
-    """Those of the two that were not given. `longest` is the longest prompt, or offline the longest sequence."""
-    is_online, capacity = isinstance(s, OnlineSettings), device_capacity()
+def sizes_that_fit(s: Any, models: Models, devices: Devices, lengths: np.ndarray) -> dict[str, int]:
+    """Those of the two that were not given. `lengths` are of the prompts, or offline of the sequences."""
+    is_online, capacity, longest = isinstance(s, OnlineSettings), device_capacity(), int(lengths.max())
     whole = {"microbatch_size": getattr(s, "minibatch_size", None) or s.batch_size}
     whole |= {"rollout_slots": s.batch_size} if is_online and not s.has_episodes else {}
     chosen = {name: size for name, size in whole.items() if getattr(s, name) is None}
@@ -68,6 +68,10 @@ def sizes_that_fit(s: Any, models: Models, devices: Devices, longest: int) -> di
             sizes = range(devices.row_shards, int(most) + 1, devices.row_shards)
             chosen[name] = max(size for size in sizes if whole[name] % size == 0)
             resident, working = _needs(dataclasses.replace(planned, **chosen), mesh, phase, capacity)
+        if resident + working > capacity and not is_online and (s.microbatch_size or 0) > devices.row_shards:
+            # Offline rows are packed, so a given microbatch needs that much only if long rows meet in it.
+            alone, usual = dataclasses.replace(planned, microbatch_size=devices.row_shards), int(np.median(lengths))
+            working = max(_needs(x, mesh, phase, capacity)[1] for x in (alone, with_width(planned, usual)))
         more = f"{working / 1e9:.1f} GB more" if working < math.inf else "more than the rest"
         require(
             resident + working <= capacity,

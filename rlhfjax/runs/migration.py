@@ -13,7 +13,11 @@ Config = dict[str, Any]
 def open_run(folder: Location) -> Config | None:
     """The run's config, or None if this is not a run's folder. Nothing is written."""
     config = read_config(folder)
-    return _from_format_1(config) if config and config["rlhfjax_format"] == 1 else config
+    return config and migrated(config)
+
+
+def migrated(config: Config) -> Config:
+    return _from_format_1(config) if config["rlhfjax_format"] == 1 else config
 
 
 def _from_format_1(config: Config) -> Config:
@@ -36,6 +40,7 @@ def _from_format_1(config: Config) -> Config:
     return config | {
         "rlhfjax_format": FORMAT,
         "migrated_from": 1,
+        "has_conversations": False if "max_new_tokens" in settings else None,  # offline, it had no --chat to tell
         "settings": settings,
         "digests": without_code(config.get("digests", {})),
         "evaluation": config.get("evaluation") and without_code(config["evaluation"]),

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
@@ -32,7 +32,7 @@ from rlhfjax.reports.logs import (
     lines_from_end,
 )
 from rlhfjax.runs import identity
-from rlhfjax.runs.branches import Parent, parent_folder
+from rlhfjax.runs.branches import Parent
 from rlhfjax.runs.bucket import Bucket
 from rlhfjax.runs.migration import open_run
 from rlhfjax.runs.starting_weights import PREFIX, ROLES
@@ -71,7 +71,7 @@ class RunFolder:
             self.checkpoints = f"{self.name.removeprefix('file://')}/checkpoints"
         self.config, self._kind = identity.new_config(settings), type(settings)
         self.kept: dict[str, Any] = {}
-        """The settings that were left open, and that the run or its parent has recorded."""
+        """The settings that were left open, and that the run has recorded."""
         self._by_leader(self._check)
         self.kept = from_leader(self.kept)
         self.config["settings"] |= self.kept
@@ -103,19 +103,14 @@ class RunFolder:
             require(not names, f"--out {self.name} holds files that are not a run's. Choose a new or empty folder.")
         if stored and (any(self.each_line()) or self._names("checkpoints") or self._names("model")):
             stored = identity.with_added_settings({"settings": {}, "digests": {}} | stored, self._kind)
-            self._keep(stored)
+            self.kept |= identity.kept_settings(stored, self.config)
+            self.config["settings"] |= self.kept
             self.config |= {name: stored[name] for name in LASTING if name in stored}
             differences = "; ".join(identity.differences(stored, self.config))
             require(
                 not differences,
                 f"--out {self.name} holds a different run ({differences}). Choose another folder, or match that run.",
             )
-        elif parent := self.config["settings"]["branch_from"]:
-            self._keep(parent_folder(parent)[1])
-
-    def _keep(self, stored: identity.Config) -> None:
-        self.kept |= identity.kept_settings(stored, self.config)
-        self.config["settings"] |= self.kept
 
     @contextmanager
     def claimed(self, digests: dict[str, str]) -> Iterator[dict[str, str]]:
@@ -168,10 +163,10 @@ class RunFolder:
             self._by_leader(marker.unlink)
             require("False" not in seen, f"Not every host sees --out {self.name}. Use shared storage, or gs://.")
 
-    def record_choices(self, chosen: dict[str, Any], has_conversations: bool) -> None:
+    def record_choices(self, chosen: dict[str, Any], has_conversations: bool, eos_tokens: Iterable[int]) -> None:
         self.config["settings"] |= chosen
         self.config["chosen_for_memory"] = sorted(chosen.keys() & identity.FREE_SETTINGS)
-        self.config["has_conversations"] = has_conversations
+        self.config |= {"has_conversations": has_conversations, "eos_tokens": list(eos_tokens)}
 
     def has_checkpoints(self) -> bool:
         return bool(from_leader(is_leader() and bool(self._names("checkpoints"))))
@@ -205,6 +200,7 @@ class RunFolder:
         )
         require(step <= steps, f"--out {self.name} has {step} steps already, more than the {steps} asked for.")
         notes = []
+        self.config["exported"] = {name: x for name, x in self.config.get("exported", {}).items() if x <= step}
         if step and self._names("checkpoints"):
             notes.append(f"Resuming at step {step}." if step < steps else f"This run has its {step} steps already.")
         if step and (stored := open_run(self.path)):

@@ -20,6 +20,7 @@ from rlhfjax.models.lora import HEAD_MODULES, overlay
 from rlhfjax.models.quantization import Quantization
 from rlhfjax.parallel.digests import arrays_digest
 from rlhfjax.protocols import Params
+from rlhfjax.recipes.defaults import with_eos
 from rlhfjax.recipes.loading import Loader, ModelOptions, load_for_text
 from rlhfjax.recipes.recipe import Settings
 from rlhfjax.runs.checkpoints import find_checkpoint, load_part, names_checkpoint
@@ -67,10 +68,6 @@ class SavedModel:
         if self._checkpoint:
             return (self._options.lora_rank, self._options.quantize) if self._options.lora_rank else None
         return (self.source.adapter.rank, self.source.adapter.quantize) if self.source.adapter else None
-
-    @property
-    def positions(self) -> int:
-        return int(self.source.architecture.config(self.source.config).max_positions)
 
     @property
     def is_classifier(self) -> bool:
@@ -136,8 +133,9 @@ class SavedModel:
         else:
             model, base = self.start().load(load, "float32", mesh, as_classifier)
             trained = {name: x for name, x in base.items() if not (gets_a_head and name in HEAD_MODULES)}
-        # This gives the tokenizer the run's chat template, which its export would have.
+        # This gives it the chat template and the EOS ids that the run's export would have.
         Renderer(model.tokenizer, self._settings.get("chat_template"))
+        model = with_eos(model, (self.run or {}).get("eos_tokens", ()))
         return model, overlay(base, load_part(self._checkpoint, "model", trained))
 
 

@@ -13,7 +13,7 @@ from rlhfjax.recipes.loading import Models
 from rlhfjax.runs.checkpoints import names_checkpoint
 from rlhfjax.runs.migration import open_run
 
-ROLES = ("model", "reference", "critic")
+ROLES = ("model", "reference")
 PREFIX = "starting_"
 
 

@@ -183,13 +183,14 @@ class Task:
         arrays = [own.values, *(own.figures.get(name, np.full(len(own.values), np.nan)) for name in names)]
         values, *columns = self._devices.all_rows(np.stack(arrays, 1, dtype=np.float32)).T
         figures = dict(zip(names, columns, strict=True))
+        prompts = np.arange(len(values)) if answered.batch.table_rows is None else answered.batch.table_rows
         if "failed" in figures:
-            self._failures.check(figures["failed"] > 0, next(iter(own.failures.values()), ""))
+            reason = next(iter(own.failures.values()), "")
+            self._failures.check(figures["failed"] > 0, prompts, answered.batch.step, reason)
         terms = self.rewards.terms if self.rewards else []
         terms += [f"reward/{self.world.name}"] if self.world and self.world.gives_rewards else []
-        if (prompts := answered.batch.table_rows) is not None:
-            for term in terms:
-                values = np.where(lacks_a_term(figures[term], prompts), np.float32("nan"), values)
+        for term in terms:
+            values = np.where(lacks_a_term(figures[term], prompts), np.float32("nan"), values)
         return Scores(values, figures, own.notes)
 
     def _own_scores(self, answered: Answered) -> Scores:

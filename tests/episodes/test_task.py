@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 from rlhfjax.errors import UserError
 from rlhfjax.runs.episodes import Player
+from rlhfjax.runs.failures import Failures
 from tests.episodes.scripted import TOKENIZER, scores, scripted
 
 NAN = np.nan
@@ -76,12 +77,23 @@ def test_an_episode_whose_environment_fails_has_no_score_and_is_counted():
 
 
 def test_a_task_whose_episodes_mostly_fail_stops_and_names_the_cause():
-    with pytest.raises(UserError, match=r"9 of the latest 16 .* step raised ConnectionError at .*the sandbox is gone"):
-        scores([["step raises"]] * 9 + [["a"]] * 7, environment=fragile())
-    with pytest.raises(UserError, match="2 of the latest 2 "):
-        scores([["step raises"]] * 2, environment=fragile())
+    with pytest.raises(
+        UserError,
+        match=r"56% of the responses to the latest 16 .* step raised ConnectionError at .*the sandbox is gone",
+    ):
+        scores([["step raises"]] * 9 + [["a"]] * 7, rows=[{"prompt": "It"}] * 16, environment=fragile())
+    with pytest.raises(UserError, match="100% of the responses to the latest 2 "):
+        scores([["step raises"]] * 2, rows=[{"prompt": "It"}] * 2, environment=fragile())
     task, play = scripted([["step raises"], ["a"]] * 4, environment=fragile())
     assert [task.scores(play()).figures["failed"].sum() for _ in range(3)] == [4, 4, 4]
+
+
+def test_one_bad_prompt_stops_nothing_though_it_fills_a_batch():
+    failures = Failures()
+    failures.check(np.ones(32, bool), np.zeros(32, int), 0, "reset raised")
+    failures.check(np.ones(8, bool), np.arange(8) // 4, 7, "reset raised")
+    with pytest.raises(UserError, match="latest 9 prompts"):
+        failures.check(np.ones(6, bool), np.arange(6), 8, "reset raised")
 
 
 @pytest.mark.parametrize("how", ["no reward", "never scored", "the reward raises", "interrupted"])

@@ -12,6 +12,7 @@ import pytest
 from pytest import approx
 
 from rlhfjax.cli import main
+from rlhfjax.runs.generate import GenerateSettings, Generator
 from tests.tiny import read_jsonl, timeless
 
 
@@ -68,3 +69,11 @@ def test_a_run_whose_rows_now_have_other_tokens_says_so_and_still_exports_and_br
     assert main(["sft", "--branch-from=chat_run", "--steps=3", "--out=branch"]) == 0
     assert len(read_jsonl(Path("branch/metrics.jsonl"))) == 3
     assert Path("chat_run/config.json").read_bytes() == before
+
+
+def test_a_chat_model_that_format_1_trained_offline_gets_its_template(in_a_copy):
+    in_a_copy("1-defaults")
+    assert [Generator(GenerateSettings(model=f"{x}/checkpoints/2")).settings.chat for x in ("sft", "grpo")] == [
+        True,
+        False,
+    ]

@@ -21,7 +21,7 @@ from rlhfjax.runs.generate import Generator
 from rlhfjax.runs.offline import OfflineJob
 from rlhfjax.runs.online import OnlineJob
 from rlhfjax.runs.saved_models import SavedModel
-from rlhfjax.training import DPOSettings, EvalSettings, GenerateSettings, GRPOSettings, SFTSettings, evaluate
+from rlhfjax.training import DPOSettings, EvalSettings, GenerateSettings, GRPOSettings, SFTSettings, evaluate, train_sft
 from tests.tiny import EOS, edit_json, read_jsonl, save_tiny_family, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -110,7 +110,11 @@ def test_a_turn_ends_where_the_template_or_the_teacher_ends_it(job, chat_model, 
     edit_json(teacher / "generation_config.json", eos_token_id=[EOS, end])
 
     assert not job([{"prompt": "It"}], model=base).settings.chat
+    assert job([{"prompt": "It"}], model=base).exported_model.eos_tokens == (EOS,)
     assert job([{"prompt": "It"}], model=base, chat=True).model.network.eos_tokens == (EOS, end)
+    data = write_jsonl(tmp_path / "answers.jsonl", [{"prompt": "It", "completion": "A"}])
+    train_sft(SFTSettings(model=base, data=data, out=tmp_path / "run", chat=True, steps=1, batch_size=1))
+    assert all(job([{"prompt": "It"}], model=tmp_path / x).settings.chat for x in ("run", "run/checkpoints/1"))
     assert Generator(GenerateSettings(model=base, chat=True)).model.network.eos_tokens == (EOS, end)
     assert job([{"prompt": "It"}], model=base, reference=teacher, reward=None).settings.chat
     student = job([{"prompt": "It"}], model=chat_model.with_name("base"), reference=teacher, reward=None)
@@ -140,6 +144,8 @@ def test_eval_and_generate_take_a_runs_rendering_and_lengths(tiny_model, tmp_pat
     start = as_trained(EvalSettings(model="", data=""), SavedModel(tiny_model), generator.model, [SavedModel("run")])
     assert (start.settings.system_prompt, start.settings.max_prompt_tokens, start.response_tokens) == ("Hi", 50, 3)
 
+    assert start.settings.chat_template == "t.jinja"
+
     recorded = json.loads(Path("run/config.json").read_text())["settings"]
     assert (recorded["microbatch_size"], recorded["rollout_slots"]) == (8, 8)
     again = parse(GRPOSettings, "grpo", ["--config=run/config.json", "--batch-size=24", "--no-chat"])
@@ -160,6 +166,7 @@ def test_the_microbatch_shrinks_until_the_compiled_step_fits_and_a_row_that_cann
     monkeypatch.setattr(memory, "device_capacity", lambda: needs[0][1])
     with pytest.raises(UserError, match=r"does not fit .* longest rows, of \d+ tokens.* smaller --microbatch-size"):
         job(rows, SFTSettings, batch_size=16, microbatch_size=16)
+    job([*rows, *[{"text": "It"}] * 3], SFTSettings, batch_size=16, microbatch_size=16)
 
 
 def test_slots_and_microbatch_are_chosen_apart_and_shared_among_the_devices(job, monkeypatch):

@@ -17,6 +17,7 @@ from rlhfjax.errors import UserError
 from rlhfjax.hub import export, export_model, load_policy
 from rlhfjax.plan.hlo_files import check_writable
 from rlhfjax.recipes.best import Best
+from rlhfjax.runs.batches import Batches
 from rlhfjax.runs.offline import OfflineJob
 from tests.tiny import edit_json, flat
 
@@ -65,6 +66,13 @@ def test_an_export_replaces_only_its_own_files_and_a_finished_run_none(run, monk
         assert_array_equal(weights("run"), first)
     assert run("sft --steps 2")[0] == 0 and (weights("run") != first).any()
     assert [path.read_text() for path in theirs] == ["mine"] * 3 and not Path("run/model.partial").exists()
+
+    second = weights("run")
+    Path("run/model/model.safetensors").unlink()
+    assert run("sft --steps 2")[0] == 0 and (weights("run") == second).all()
+    shutil.rmtree("run/checkpoints/2")
+    monkeypatch.setattr(Batches, "at", lambda batches, step, at=Batches.at: at(batches, step + 1))
+    assert run("sft --steps 2")[0] == 0 and (weights("run") != second).any()
 
     for name in ("texts.txt", "run/metrics.jsonl"):
         before, (status, said) = Path(name).read_bytes(), run(f"report run --out {name}")

@@ -18,7 +18,6 @@ from rlhfjax.hub import load_policy
 from rlhfjax.reports.health import Health
 from rlhfjax.runs.branches import way_back
 from rlhfjax.runs.identity import new_config
-from rlhfjax.runs.run_folder import RunFolder
 from rlhfjax.training import PPOSettings
 from tests.tiny import flat, read_jsonl, timeless
 
@@ -193,10 +192,10 @@ def test_after_a_runaway_kl_the_command_raises_its_weight():
     assert way_back(settings, new_config(settings), 3, has_run_away=True).endswith("1.41e-06 --kl-coef 0.2")
 
 
-@pytest.mark.parametrize(("reward", "text"), [("r", "stripped"), ("other", None)])
-def test_a_branch_of_a_released_run_gives_its_reward_model_the_same_text(reward, text, tmp_path):
+@pytest.mark.parametrize(("flags", "text"), [([], "stripped"), (["--reward=other"], None)])
+def test_a_branch_of_a_released_run_gives_its_reward_model_the_same_text(flags, text, tmp_path):
     config = new_config(PPOSettings(model="m", data="d", out="run", reward="r")) | {"rlhfjax_format": 1}
     del config["settings"]["reward_text"]
     (tmp_path / "config.json").write_text(json.dumps(config))
-    settings = parse(PPOSettings, "ppo", [f"--branch-from={tmp_path}", f"--out={tmp_path}/new", f"--reward={reward}"])
-    assert RunFolder(settings).kept.get("reward_text") == text
+    settings = parse(PPOSettings, "ppo", [f"--branch-from={tmp_path}", "--out=new", *flags])
+    assert settings.reward_text == text

@@ -63,10 +63,7 @@ def _evaluated(
     recipe, load = objective.recipe, saved.classifier if saved.is_classifier else saved.policy
     model, params = load(s.dtype, s.quantize, devices.mesh)
     s, settings = as_trained(s, saved, model, beside).settings, objective.settings_for(saved, model)
-    positions = model.network.max_positions
-    max_length = (
-        settings.longest_sequence(positions) if s.max_length else min(settings.max_length or positions, positions)
-    )
+    max_length = settings.longest_sequence(model.network.max_positions)
     encoder = make_encoder(recipe, settings, model.tokenizer, Renderer.for_data(model.tokenizer, s), max_length)
     table, origins = prepare_with_origins(s.data, encoder, section(s, DataOptions))
     say(f"{saved.name}\n{table.summary}")
