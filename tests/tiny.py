@@ -33,17 +33,24 @@ EOS = 0
 @cache
 def tiny_gpt2(vocab_size=11, layers=1, max_positions=32, spread=8, **settings):
     """A policy and its weights, which are scaled by `spread` so that its choices depend on their context."""
-    config = GPT2Config(
-        vocab_size=vocab_size,
-        max_positions=max_positions,
-        hidden_size=16,
-        inner_size=32,
-        layers=layers,
-        heads=2,
-        **settings,
-    )
-    params = jax.jit(init_gpt2, static_argnums=1)(jax.random.key(0), config)
-    return gpt2_policy(config, (EOS,)), jax.tree.map(lambda x: x * spread if x.ndim == 2 else x, params)
+    sizes = {"vocab_size": vocab_size, "max_positions": max_positions, "hidden_size": 16, "inner_size": 32, "heads": 2}
+    params = jax.jit(init_gpt2, static_argnums=1)(jax.random.key(0), GPT2Config(**sizes, layers=layers))
+    policy = gpt2_policy(GPT2Config(**sizes, layers=layers, **settings), (EOS,))
+    return policy, jax.tree.map(lambda x: jax.device_put(np.asarray(x) * spread) if x.ndim == 2 else x, params)
+
+
+def scaled(params, factor):
+    """In numpy, since JAX would compile a product for each shape."""
+    return jax.device_put(jax.tree.map(lambda x: factor * np.asarray(x), params))
+
+
+@cache
+def loaded(folder):
+    """A saved model's policy and weights. Each load makes new functions, which JAX would trace anew."""
+    from rlhfjax.hub import load_policy
+
+    model, params = load_policy(folder)
+    return model.network, params
 
 
 def tiny_tokenizer(for_encoder=False):
@@ -212,6 +219,7 @@ def timeless(line):
     return {name: value for name, value in line.items() if not is_of_the_machine(name)}
 
 
+@cache
 def plain_policy(policy):
     """The same network as a model of one's own would be: no packing, no shared prompt, and a cache of unknown form."""
 
@@ -234,20 +242,24 @@ def plain_policy(policy):
 
 
 @contextmanager
-def as_for_long_rows():
-    """Short rows take the paths that long ones do: blocks, compaction, several sizes of pack and chunks of logits."""
+def as_for_long_rows(halvings=2):
+    """Short rows take the paths that long ones do: blocks, compaction, several sizes of pack and chunks of logits.
+
+    The token loop is compiled once more for each of the `halvings` of its slots.
+    """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kv_cache, "SMALLEST_BLOCK", 4)
         patch.setattr(attention, "NARROWEST_BLOCKWISE", 1)
         patch.setattr(blockwise, "BLOCK", 8)
         patch.setattr(token_loop, "SHORTEST_COMPACTED", 1)
-        patch.setattr(token_loop, "MOST_HALVINGS", 2)
+        patch.setattr(token_loop, "MOST_HALVINGS", halvings)
         patch.setattr(packing, "SHORTEST_SIZED", 1)
         patch.setattr(packing, "CPU_SIZES", (0.5, 1.0))
         patch.setattr(scoring, "LOGITS_PER_CHUNK", 320 * 8)
         yield
 
 
+@jax.jit(static_argnums=0)
 def response_hidden(policy, params, prompts, tokens, lengths):
     """`[B, T, D]`: in one plain pass, the states that `generate` drew these responses from."""
     rows, longest = tokens.shape

@@ -1,6 +1,7 @@
 """What the online step offers any algorithm: functions of one's own, other references, critics and masked rows."""
 
 import dataclasses
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -16,24 +17,42 @@ from rlhfjax.errors import UserError
 from rlhfjax.hub import load_classifier, load_policy
 from rlhfjax.models import init_lora, place_weights
 from rlhfjax.parallel import make_mesh, mesh_algorithm, pmap_algorithm
-from tests.tiny import assert_same_gradient, flat, plain_policy, ragged_prompts, recording, response_hidden, tiny_gpt2
+from tests.tiny import (
+    assert_same_gradient,
+    flat,
+    plain_policy,
+    ragged_prompts,
+    recording,
+    response_hidden,
+    scaled,
+    tiny_gpt2,
+)
 
 POLICY, PARAMS = tiny_gpt2()
 PROMPTS, KEY = ragged_prompts(4).repeated(4), jax.random.key(0)
 SCORES = np.random.default_rng(1).normal(1, 2, 16).astype(np.float32)
-SGD, MOVED = recording(optax.sgd(0.1)), jax.tree.map(lambda x: 0.9 * x, PARAMS)
+SGD, MOVED = recording(optax.sgd(0.1)), scaled(PARAMS, 0.9)
+PPO = make_ppo(POLICY, SGD, PPOConfig(max_new_tokens=5, ppo_epochs=1, value_rate_multiple=10, scale_scores=True))
 
 
 def grpo_with(optimizer=SGD, policy=POLICY, axis_name=None, **settings):
     return make_grpo(policy, optimizer, GRPOConfig(max_new_tokens=5, group_size=4, **settings), axis_name)
 
 
-def step(algorithm, scores=SCORES, edit=lambda rollout: rollout, frozen=None, **weights):
+@cache
+def sampled(no_reference):
+    """The first rollout of any `grpo_with`, so that a test of the update compiles only that."""
+    grpo = grpo_with(no_reference=no_reference)
+    return grpo.rollout(*grpo.init(KEY, PARAMS), PROMPTS)
+
+
+def step(algorithm, scores=SCORES, edit=lambda rollout: rollout, frozen=None, rollout=None, **weights):
     state, own = algorithm.init(KEY, PARAMS, **weights)
-    rollout = algorithm.rollout(state, frozen or own, PROMPTS)
+    rollout = rollout or algorithm.rollout(state, frozen or own, PROMPTS)
     return *algorithm.train_step(state, frozen or own, edit(rollout), scores), rollout
 
 
+@jax.jit(static_argnums=0)
 def logprobs_of(policy, params, rollout):
     hidden = response_hidden(policy, params, rollout.prompts, rollout.tokens, rollout.lengths)
     logits = policy.logits(params, hidden.reshape(-1, hidden.shape[-1])).reshape(*rollout.tokens.shape, -1)
@@ -59,10 +78,9 @@ def test_a_loss_that_pools_its_rows_still_cannot_depend_on_the_split_and_every_r
     def pooling(b):
         return -(b.advantages + 1) * b.logprobs / b.mask.sum(), {"kl": b.mask * 7.0, "mine": b.advantages >= 0}
 
-    one, metrics, _ = step(grpo_with(loss=pooling, no_reference=True), 0 * SCORES)
-    four = step(
-        pmap_algorithm(grpo_with(axis_name="d", loss=pooling, no_reference=True, microbatch_size=8)), 0 * SCORES
-    )
+    settings, rollout = {"loss": pooling, "no_reference": True}, jax.device_get(sampled(no_reference=True))
+    one, metrics, _ = step(grpo_with(**settings), 0 * SCORES, rollout=rollout)
+    four = step(pmap_algorithm(grpo_with(axis_name="d", microbatch_size=8, **settings)), 0 * SCORES, rollout=rollout)
     assert_same_gradient(one.opt_state[0], four[0].opt_state[0])
     assert (metrics["loss/kl"], metrics["mine"]) == (7, 1)
 
@@ -80,7 +98,7 @@ def test_a_loss_that_pools_its_rows_still_cannot_depend_on_the_split_and_every_r
 )
 def test_a_function_that_cannot_be_trained_is_named(settings, message):
     with pytest.raises(UserError, match=message):
-        jax.eval_shape(lambda: step(grpo_with(no_reference=True, **settings)))
+        step(grpo_with(no_reference=True, **settings), rollout=sampled(no_reference=True))
 
 
 def test_with_no_reference_there_is_no_pass_and_the_same_gradient_and_entropy():
@@ -89,7 +107,7 @@ def test_with_no_reference_there_is_no_pass_and_the_same_gradient_and_entropy():
     algorithm = grpo_with(policy=counted, no_reference=True)
     state, metrics, _ = step(algorithm)
     assert len(calls) == 1 and not jax.tree.leaves(algorithm.init(KEY, PARAMS)[1])
-    expected, with_reference, _ = step(grpo_with(kl_coef=0.0))
+    expected, with_reference, _ = step(grpo_with(kl_coef=0.0), rollout=sampled(no_reference=False))
     assert_same_gradient(expected.opt_state[0], state.opt_state[0])
     assert metrics["entropy"] == approx(float(with_reference["entropy"]), rel=1e-5) and "kl" not in metrics
 
@@ -103,10 +121,10 @@ def test_a_reference_of_another_shape_and_a_wider_embedding():
 
 
 @pytest.mark.parametrize("layout", ["one", pytest.param("fsdp=2,tensor=2", marks=pytest.mark.slow)])
-def test_a_critic_starts_from_a_reward_model_and_alone_learns_from_the_value_loss(layout, tiny_family):
+def test_a_critic_starts_from_a_reward_model_and_alone_learns_from_the_value_loss(layout, tiny_model, tiny_family):
     mesh = make_mesh(layout) if "=" in layout else None
     (model, params), (critic, weights) = (
-        load_policy(tiny_family("gpt2"), mesh=mesh),
+        load_policy(tiny_model, mesh=mesh),
         load_classifier(tiny_family("llama"), new_head_key=KEY, mesh=mesh),
     )
     head = np.linspace(-1, 1, 16, dtype=np.float32)
@@ -118,11 +136,12 @@ def test_a_critic_starts_from_a_reward_model_and_alone_learns_from_the_value_los
     state, _ = ppo.train_step(state, frozen, rollout, SCORES)
     rollout, backbone = jax.device_get((rollout, {name: x for name, x in weights.items() if name != "score"}))
 
-    def values(backbone):
-        return response_hidden(critic.network, backbone, rollout.prompts, rollout.tokens, rollout.lengths) @ head
+    def value_loss(backbone):
+        values = response_hidden(critic.network, backbone, rollout.prompts, rollout.tokens, rollout.lengths) @ head
+        return 0.1 * rl.masked_mean((values - 2) ** 2 / 2, rollout.mask), values * rollout.mask
 
-    assert_allclose(rollout.values, values(backbone) * rollout.mask, atol=1e-5)
-    expected = jax.jit(jax.grad(lambda x: 0.1 * rl.masked_mean((values(x) - 2) ** 2 / 2, rollout.mask)))(backbone)
+    expected, values = jax.jit(jax.grad(value_loss, has_aux=True))(backbone)
+    assert_allclose(rollout.values, values, atol=1e-5)
     assert_same_gradient(expected, state.opt_state[0]["critic"])
     assert not flat(state.opt_state[0]["model"]).any()
     if mesh:
@@ -130,9 +149,9 @@ def test_a_critic_starts_from_a_reward_model_and_alone_learns_from_the_value_los
 
 
 def test_the_value_head_may_learn_faster():
-    state, _, _ = step(make_ppo(POLICY, SGD, PPOConfig(max_new_tokens=5, ppo_epochs=1, value_rate_multiple=10)))
+    state, _, _ = step(PPO)
     gradient = state.opt_state[0][0]
-    assert_same_gradient(state.params["value_head"], jax.tree.map(lambda x: -x, gradient["value_head"]))
+    assert_same_gradient(state.params["value_head"], -flat(gradient["value_head"]))
     assert_allclose(flat(state.params["model"]), flat(PARAMS) - 0.1 * flat(gradient["model"]), atol=1e-6)
 
 
@@ -151,7 +170,7 @@ def test_masked_rows_leave_every_mean_and_the_controller():
 
 def test_truncated_responses_leave_the_loss_and_their_penalised_scores_stay_in_the_baseline():
     settings = {"no_reference": True, "advantages": "unscaled", "mask_truncated": True, "overlong_share": 0.4}
-    state, metrics, rollout = step(grpo_with(**settings))
+    state, metrics, rollout = step(grpo_with(**settings), rollout=sampled(no_reference=True))
     scores = (SCORES - np.clip((rollout.lengths - 3) / 2, 0, 1)).reshape(4, 4)
     advantages = (scores - scores.mean(1, keepdims=True)).ravel() * rollout.ended
 
@@ -183,7 +202,7 @@ def test_equal_rewards_at_the_reference_leave_the_weights_still(make, config, sc
 
 
 def test_scores_that_overflow_skip_their_update_and_spoil_no_later_one():
-    state, metrics, _ = step(make_ppo(POLICY, SGD, PPOConfig(max_new_tokens=5, scale_scores=True)), 1e25 * SCORES)
+    state, metrics, _ = step(PPO, 1e25 * SCORES)
     assert metrics["updates"] == 0 and np.isfinite(flat(state)).all()
 
 

@@ -22,6 +22,7 @@ from tests.tiny import (
     full_logits,
     ragged_prompts,
     recording,
+    scaled,
     tiny_gpt2,
 )
 
@@ -50,18 +51,21 @@ def ppo_with(devices=1, optimizer="sgd", model=(), **settings):
     return pmap_algorithm(ppo) if devices > 1 else ppo
 
 
-def start(ppo, moved=True, prompts=PROMPTS):
-    """State, frozen and a rollout. If `moved`, the reference differs from the policy and the values are not 0."""
+def start(ppo, moved=True, prompts=PROMPTS, sampler=None):
+    """State, frozen and a rollout. If `moved`, the reference differs from the policy and the values are not 0.
+
+    A `sampler` is an algorithm that samples as `ppo` does, and whose rollout is compiled already.
+    """
     params = tiny_gpt2()[1]
     state, frozen = ppo.init(jax.random.key(0), params)
     if moved:
-        frozen = Frozen(reference=jax.tree.map(lambda x: 0.9 * x, frozen.reference))
+        frozen = Frozen(reference=jax.device_put(scaled(params, 0.9), state.step.sharding if ppo.axis_name else None))
         state.params["value_head"]["kernel"] += np.linspace(-0.3, 0.2, 16, dtype=np.float32)
-    return state, frozen, ppo.rollout(state, frozen, prompts)
+    return state, frozen, (sampler or ppo).rollout(state, frozen, prompts)
 
 
-def step(ppo, moved=True, scores=SCORES, edit=lambda rollout: rollout, prompts=PROMPTS):
-    state, frozen, rollout = start(ppo, moved, prompts)
+def step(ppo, moved=True, scores=SCORES, edit=lambda rollout: rollout, sampler=None):
+    state, frozen, rollout = start(ppo, moved, sampler=sampler)
     return *ppo.train_step(state, frozen, edit(rollout), scores), rollout
 
 
@@ -176,8 +180,9 @@ def test_the_logged_kl_is_the_penalised_one(penalty, per_token):
     def two_tokens_below_the_reference(rollout):
         return rollout.replace(logprobs=rollout.logprobs - 1)
 
-    ppo = ppo_with(max_new_tokens=2, ignore_eos=True, kl_penalty=penalty, kl_coef=1.0, kl_target=None, lam=1.0)
-    state, metrics, _ = step(ppo, False, 0 * SCORES, two_tokens_below_the_reference)
+    settings = {"max_new_tokens": 2, "ignore_eos": True, "kl_coef": 1.0, "kl_target": None, "lam": 1.0}
+    ppo, sampler = ppo_with(kl_penalty=penalty, **settings), ppo_with(**settings)
+    state, metrics, _ = step(ppo, False, 0 * SCORES, two_tokens_below_the_reference, sampler)
     assert metrics["kl"] == approx(2 * per_token, abs=1e-5)
     # The values are 0, so the value loss shows the returns: -2 and -1 penalties.
     assert metrics["value_loss"] == approx((4 + 1) * per_token**2 / 4, abs=1e-5)
@@ -216,13 +221,17 @@ def test_one_token_responses_cause_no_spike(tokens):
     assert metrics["grad_norm"] < 10
 
 
-def test_more_padding_changes_nothing():
+def test_more_padding_and_per_token_scores_on_the_last_token_change_nothing():
     def two_more_pads(rollout):
         padded = {name: getattr(rollout, name) for name in ("tokens", "mask", "logprobs", "values", "hidden")}
-        return rollout.replace(**{name: jnp.pad(x, [(0, 0), (0, 2), (0, 0)][: x.ndim]) for name, x in padded.items()})
+        return rollout.replace(**{name: np.pad(x, [(0, 0), (0, 2), (0, 0)][: x.ndim]) for name, x in padded.items()})
 
     ppo = ppo_with(**EVERY_OPTION)
-    assert_same_gradient(step(ppo)[0].opt_state[0], step(ppo, edit=two_more_pads)[0].opt_state[0])
+    by_row, metrics, rollout = step(ppo)
+    on_last_token = SCORES[:, None] * (np.arange(T + 2) == np.asarray(rollout.lengths)[:, None] - 1)
+    by_token, token_metrics, _ = step(ppo, scores=on_last_token, edit=two_more_pads)
+    assert_same_gradient(by_row.opt_state[0], by_token.opt_state[0])
+    assert token_metrics["reward"] == approx(metrics["reward"])
 
 
 def test_tokens_masked_out_of_a_response_are_context_but_are_not_trained():
@@ -236,14 +245,6 @@ def test_tokens_masked_out_of_a_response_are_context_but_are_not_trained():
     assert_array_equal(flat(clean.params), flat(dirty.params))
 
 
-def test_per_token_scores_on_the_last_token_equal_row_scores():
-    ppo = ppo_with(**EVERY_OPTION)
-    by_row, metrics, rollout = step(ppo)
-    by_token, token_metrics, _ = step(ppo, scores=SCORES[:, None] * (np.arange(T) == rollout.lengths[:, None] - 1))
-    assert_same_gradient(by_row.opt_state[0], by_token.opt_state[0])
-    assert token_metrics["reward"] == approx(metrics["reward"])
-
-
 def test_score_moments_run_over_all_steps():
     ppo = ppo_with(optimizer="adam")
     state, frozen, _ = start(ppo)
@@ -255,7 +256,8 @@ def test_score_moments_run_over_all_steps():
 
 def test_rematerialisation_keeps_the_gradient_and_clipping_only_scales_it():
     plain, metrics, _ = step(ppo_with(**EVERY_OPTION))
-    clipped, _, _ = step(ppo_with(model=(("remat", True),), max_grad_norm=0.01, **EVERY_OPTION))
+    rematerialised = ppo_with(model=(("remat", True),), max_grad_norm=0.01, **EVERY_OPTION)
+    clipped, _, _ = step(rematerialised, sampler=ppo_with(**EVERY_OPTION))
     assert metrics["grad_norm"] == approx(np.linalg.norm(flat(plain.opt_state[0])), rel=1e-5)
     assert_same_gradient(flat(plain.opt_state[0]) * 0.01 / metrics["grad_norm"], clipped.opt_state[0])
 
@@ -281,6 +283,6 @@ def test_sizes_that_do_not_divide_are_refused():
     with pytest.raises(UserError, match="6 rows cannot be shared among 4 devices"):
         start(ppo_with(4), prompts=ragged_prompts(6))
     with pytest.raises(UserError, match="--minibatch-size 5 does not divide --batch-size 16"):
-        step(ppo_with(minibatch_size=5))
+        step(ppo_with(minibatch_size=5, **EVERY_OPTION), sampler=ppo_with(**EVERY_OPTION))
     with pytest.raises(UserError, match=r"Scores must have the shape \(16,\)"):
         step(ppo_with(**EVERY_OPTION), scores=SCORES[1:])
