@@ -15,15 +15,14 @@ import rlhfjax as rl
 from rlhfjax import testing
 from rlhfjax.algorithms import Frozen, GRPOConfig, Rollout, make_grpo
 from rlhfjax.errors import UserError
-from rlhfjax.hub import load_policy
 from rlhfjax.models import Sampling, generate
 from rlhfjax.parallel import make_mesh, mesh_algorithm, pmap_algorithm
-from tests.tiny import assert_same_gradient, flat, plain_policy, ragged_prompts, recording, tiny_gpt2
+from tests.tiny import assert_same_gradient, flat, loaded, plain_policy, ragged_prompts, recording, scaled, tiny_gpt2
 
 GROUP, (POLICY, PARAMS) = 6, tiny_gpt2()
 PROMPTS = ragged_prompts(4).repeated(GROUP)
 SCORES = np.random.default_rng(1).normal(1, 2, 24).astype(np.float32)
-REFERENCE = jax.tree.map(lambda x: 0.9 * x, PARAMS)
+REFERENCE = scaled(PARAMS, 0.9)
 
 
 @given(testing.rollouts())
@@ -47,14 +46,19 @@ def test_equal_rewards_give_exactly_zero():
 
 
 @cache
-def step(placement=None, group=GROUP, score_scale=1, **settings):
+def grpo_with(placement, group, **settings):
     config = GRPOConfig(max_new_tokens=5, group_size=group, kl_coef=0.3, **settings)
     grpo = make_grpo(POLICY, recording(optax.sgd(0.1)), config, "d" if placement == "pmap" else None)
-    grpo = {None: lambda x: x, "pmap": pmap_algorithm, "mesh": lambda x: mesh_algorithm(x, make_mesh("fsdp=4"))}[
-        placement
-    ](grpo)
+    if placement == "mesh":
+        return mesh_algorithm(grpo, make_mesh("fsdp=4"))
+    return pmap_algorithm(grpo) if placement == "pmap" else grpo
+
+
+def step(placement=None, group=GROUP, score_scale=1, **settings):
+    """The `settings` are those of the update, so one compiled rollout serves them all."""
+    grpo = grpo_with(placement, group, **settings)
     state, frozen = grpo.init(jax.random.key(0), PARAMS)[0], Frozen(reference=REFERENCE)
-    rollout = grpo.rollout(state, frozen, ragged_prompts(24 // group).repeated(group))
+    rollout = grpo_with(placement, group).rollout(state, frozen, ragged_prompts(24 // group).repeated(group))
     return *grpo.train_step(state, frozen, rollout, score_scale * SCORES), jax.device_get(rollout)
 
 
@@ -92,8 +96,7 @@ def test_groups_of_8_may_span_devices_of_6_rows(placement):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
 def test_a_groups_prompt_is_prefilled_once_with_the_same_samples(family, tiny_family):
-    (model, params), prefilled = load_policy(tiny_family(family)), []
-    plain = model.network
+    (plain, params), prefilled = loaded(tiny_family(family)), []
     policy = dataclasses.replace(
         plain, prefill=lambda p, tokens, *a: prefilled.append(len(tokens)) or plain.prefill(p, tokens, *a)
     )
@@ -106,8 +109,9 @@ def test_a_groups_prompt_is_prefilled_once_with_the_same_samples(family, tiny_fa
 
 
 def test_where_scores_are_equal_the_kl_keeps_its_own_weight():
-    normalized, unscaled = (step(score_scale=0, advantages=kind)[0].opt_state[0] for kind in ("normalized", "unscaled"))
-    assert_same_gradient(normalized, unscaled)
+    normalized, unscaled = step(group=8, score_scale=0), step(group=8, score_scale=0, advantages="unscaled")
+    assert GRPOConfig().advantages == "normalized"
+    assert_same_gradient(normalized[0].opt_state[0], unscaled[0].opt_state[0])
 
 
 def test_what_would_not_work_is_refused():
@@ -135,10 +139,10 @@ def test_a_model_of_ones_own_never_gets_a_row_without_tokens():
 
     grpo = make_grpo(
         dataclasses.replace(POLICY, hidden=hidden),
-        optax.sgd(0.1),
-        GRPOConfig(group_size=6, max_new_tokens=3, ratio_threshold=None),
+        recording(optax.sgd(0.1)),
+        GRPOConfig(group_size=6, max_new_tokens=5, ratio_threshold=None),
     )
     state, frozen = grpo.init(jax.random.key(0), PARAMS)
-    rollout = grpo.rollout(state, frozen, PROMPTS)
+    rollout = grpo_with(None, GROUP).rollout(state, frozen, PROMPTS)
     _, metrics = grpo.train_step(state, frozen, rollout.replace(mask=rollout.mask.at[3].set(False)), SCORES)
     assert metrics["skipped"] == 0

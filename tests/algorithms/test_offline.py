@@ -14,12 +14,12 @@ from rlhfjax import algorithms as rl
 from rlhfjax.models import Budget, Classifier, Sequences, init_lora
 from rlhfjax.models.layout import last_token_indices
 from rlhfjax.parallel import pmap_algorithm
-from tests.tiny import assert_replicas_agree, assert_same_gradient, flat, full_logits, recording, tiny_gpt2
+from tests.tiny import assert_replicas_agree, assert_same_gradient, flat, full_logits, recording, scaled, tiny_gpt2
 
 ROWS, L = 16, 9
 POLICY, PARAMS = tiny_gpt2()
 LABELS, MARGINS = np.arange(ROWS) % 3 == 0, np.linspace(0, 1, ROWS, dtype=np.float32)
-REFERENCE = jax.tree.map(lambda x: 1.3 * x, PARAMS)
+REFERENCE = scaled(PARAMS, 1.3)
 
 
 def last_token_logits(params, tokens, mask, budget):
@@ -62,8 +62,12 @@ def batch_for(name, rows_together=None):
     return rl.Batch(packed(ragged(0, ROWS)), labels=LABELS, mismatched=packed(ragged(1, ROWS)))
 
 
-@cache
 def algorithm_for(name, devices=1, microbatch=None):
+    return _algorithm_for(name, devices, microbatch)  # a cache would tell a default from the same value, given
+
+
+@cache
+def _algorithm_for(name, devices, microbatch):
     make, network, config, settings = ALGORITHMS[name]
     config = config(microbatch_size=microbatch, max_grad_norm=None, **settings)
     algorithm = make(network, recording(optax.sgd(0.1)), config, "d" if devices > 1 else None)
