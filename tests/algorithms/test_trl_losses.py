@@ -67,7 +67,7 @@ def stepped(make, config, axis_name, *rows):
 @pytest.mark.parametrize("name", [name for name, (loss, _) in POLICY_CASES.items() if loss])
 def test_policy_losses_in_core(name):
     loss = partial(POLICY_CASES[name][0], old_logprobs=OLD, advantages=ADVANTAGES[:, None] * MASK, mask=MASK)
-    (value, aux), gradient = jax.value_and_grad(loss, has_aux=True)(LOGPROBS)
+    (value, aux), gradient = jax.jit(jax.value_and_grad(loss, has_aux=True))(LOGPROBS)
     assert_as_trl(name, value, gradient)
     assert name == "sapo" or 0.1 < aux.clipfrac < 0.9
 
@@ -75,7 +75,8 @@ def test_policy_losses_in_core(name):
 @pytest.mark.parametrize(("axis_name", "microbatch"), SPLITS)
 @pytest.mark.parametrize("name", POLICY_CASES)
 def test_policy_losses_through_the_step(name, axis_name, microbatch):
-    settings = {"kl_coef": 0.0, "advantages": lambda scores, mask: scores} | POLICY_CASES[name][1]
+    settings = {"advantages": lambda scores, mask: scores} | POLICY_CASES[name][1]
+    settings["no_reference"] = "kl_coef" not in settings  # its pass is a third of what there is to compile
     config = algorithms.GRPOConfig(max_new_tokens=6, group_size=4, microbatch_size=microbatch, **settings)
     sampled = MASK.astype(int), LENGTHS, LENGTHS < 6, MASK, OLD * MASK
     rollout = algorithms.Rollout(Prompts(ROW_IDS, ROW_IDS >= 0), *sampled, hidden=None, kept=None, values=None)
@@ -98,7 +99,7 @@ def test_pair_losses_in_core(name):
         sft = -totals[:4].sum() / LENGTHS[:4].sum() if name == "orpo" else 0
         return function(per_row[:4], per_row[4:], beta=0.3)[0] + sft
 
-    assert_as_trl(name, *jax.value_and_grad(loss)(LOGPROBS))
+    assert_as_trl(name, *jax.jit(jax.value_and_grad(loss))(LOGPROBS))
 
 
 def pairs():

@@ -1,6 +1,6 @@
 """Each way of attending against the plain one: splash in interpret mode, and cuDNN's arguments through XLA."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import numpy as np
@@ -18,6 +18,7 @@ from rlhfjax.parallel.mesh import on_mesh
 from rlhfjax.parallel.shards import by_shard
 
 SPLASH, CUDNN = partial(splash.grid_splash, interpret=True), partial(fused.cudnn, implementation="xla")
+packed_layout = jax.jit(Layout.packed, static_argnums=1)
 WIDTH = 135
 COLUMNS = np.arange(WIDTH)
 MASK = (np.array([[0], [30], [0], [134]]) <= COLUMNS) & (np.array([[135], [120], [9], [135]]) > COLUMNS)
@@ -26,22 +27,30 @@ ARRAYS = [
 ]
 
 
-def results(attention, arrays=ARRAYS, real=MASK[:, None, :, None]):
-    """The output at real tokens, and the gradients."""
-    output, backward = jax.vjp(lambda *x: attention(*x) * real, *arrays)
-    return output, *backward(jax.numpy.cos(output))
+def results(attention, arrays=ARRAYS, real=MASK[:, None, :, None], jit=jax.jit):
+    """The output at real tokens, and the gradients. The arrays are arguments, or XLA would fold them as it compiles."""
+
+    def with_gradients(*arrays):
+        output, backward = jax.vjp(lambda *x: attention(*x) * real, *arrays)
+        return output, *backward(jax.numpy.cos(output))
+
+    return jit(with_gradients)(*arrays)
 
 
-def check(found, plain, *arguments):
-    for one, other in zip(found, jax.jit(lambda: results(plain, *arguments))(), strict=True):
+@cache
+def plain_results(causal=True, window=None, cap=None):
+    return results(partial(plain_attention, mask=AttentionMask(MASK, causal=causal, window=window), cap=cap))
+
+
+def check(found, expected):
+    for one, other in zip(found, expected, strict=True):
         assert_allclose(one, other, atol=3e-5)
 
 
 @pytest.mark.parametrize("kernel", [SPLASH, CUDNN], ids=["splash", "cudnn"])
 @pytest.mark.parametrize(("causal", "window"), [(True, 20), (False, None)])
 def test_values_and_gradients_with_padding_on_either_side_and_grouped_queries(kernel, causal, window):
-    found = jax.jit(lambda: results(lambda *x: kernel(*x, MASK, causal=causal, window=window)))()
-    check(found, partial(plain_attention, mask=AttentionMask(MASK, causal=causal, window=window)))
+    check(results(lambda *x: kernel(*x, MASK, causal=causal, window=window)), plain_results(causal, window))
 
 
 def test_splash_on_a_mesh():
@@ -51,13 +60,11 @@ def test_splash_on_a_mesh():
 
         return by_shard(on_shard, None, (*arrays, MASK))
 
-    found = on_mesh(lambda: results(attention), make_mesh("fsdp=2,tensor=2"))()
-    check(found, partial(plain_attention, mask=AttentionMask(MASK)))
+    check(results(attention, jit=partial(on_mesh, mesh=make_mesh("fsdp=2,tensor=2"))), plain_results())
 
 
 def test_splash_with_a_soft_cap_and_a_window_to_both_sides():
-    found = jax.jit(lambda: results(lambda *x: SPLASH(*x, MASK, causal=False, window=20, cap=2.0)))()
-    check(found, partial(plain_attention, mask=AttentionMask(MASK, causal=False, window=20), cap=2.0))
+    check(results(lambda *x: SPLASH(*x, MASK, causal=False, window=20, cap=2.0)), plain_results(False, 20, 2.0))
 
 
 @pytest.mark.parametrize(("window", "cap"), [(None, None), (20, 2.0)])
@@ -70,7 +77,7 @@ def test_a_packed_list_with_shared_prompts_attends_as_its_rows_would_apart(kerne
     mask = (np.array([[5], [5], [5], [60], [60], [0]]) <= COLUMNS) & (
         np.array([[135], [71], [100], [70], [130], [0]]) > COLUMNS
     )
-    layout, tokens = Layout.packed(mask, 250, np.array([0, 70, 70, 0, 70, 0])), 130 + 1 + 30 + 10 + 60
+    layout, tokens = packed_layout(mask, 250, np.array([0, 70, 70, 0, 70, 0])), 130 + 1 + 30 + 10 + 60
     arrays = [np.random.default_rng(i).normal(size=(250, n, 64)).astype(np.float32) for i, n in enumerate((4, 2, 2))]
     real = np.arange(250)[:, None] < tokens
 
@@ -81,12 +88,12 @@ def test_a_packed_list_with_shared_prompts_attends_as_its_rows_would_apart(kerne
         grids = (on_grid(y, layout) for y in x)
         return off_grid(plain_attention(*grids, AttentionMask(mask, window=window), cap=cap), layout)
 
-    check(jax.jit(lambda: results(packed, arrays, real))(), apart, arrays, real)
+    check(results(packed, arrays, real), results(apart, arrays, real))
 
 
 def test_a_packed_list_holds_a_shared_prompt_once():
     tokens = np.array([[1, 2, 3, 0], [1, 2, 4, 5], [6, 7, 0, 0]])
-    layout = Layout.packed(tokens > 0, 8, np.array([0, 2, 0]))
+    layout = packed_layout(tokens > 0, 8, np.array([0, 2, 0]))
     assert layout.ids(tokens)[:7].tolist() == [1, 2, 3, 4, 5, 6, 7]
     assert layout.positions()[:7].tolist() == [0, 1, 2, 2, 3, 0, 1]
     assert layout.packing.ends.tolist() == [5, 5, 3, 5, 5, 7, 7, 8]
@@ -99,7 +106,7 @@ def test_a_packs_blocks_are_classed_rightly_and_few_are_seen(seed, window):
     repeats = np.append(False, random.random(9) < 0.7)
     prompts = random.integers(1, 13, 10)[np.cumsum(~repeats) - 1]
     mask = (np.arange(width) >= 12 - prompts[:, None]) & (np.arange(width) < 12 + random.integers(0, 13, (10, 1)))
-    blocks, partly, wholly = classed_blocks(mask, 12 * repeats, window)
+    blocks, partly, wholly = jax.device_get(classed_blocks(mask, 12 * repeats, window))
     assert not (blocks.any((2, 3)) & ~partly).any()
     assert blocks[wholly].all()
     assert partly.sum(-1).max() <= splash.most_blocks_seen(width, 4)

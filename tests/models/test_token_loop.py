@@ -1,6 +1,7 @@
 """Slots, compaction and shared prompts against plain passes, and what they save."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -8,39 +9,42 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import log_softmax
 
-from rlhfjax.hub import load_policy
 from rlhfjax.models import Sampling, generate
 from rlhfjax.models.networks.llama import LlamaConfig, init_llama, llama_policy
 from rlhfjax.models.networks.rope import Rope
 from rlhfjax.models.networks.stacks import LayerKind
-from tests.tiny import as_for_long_rows, full_logits, plain_policy, ragged_prompts, tiny_gpt2
+from tests.tiny import as_for_long_rows, full_logits, loaded, plain_policy, ragged_prompts, tiny_gpt2
 
 ROWS, T = 24, 12
 KEYS = jax.random.split(jax.random.key(0), ROWS)
 SAMPLING = Sampling(max_new_tokens=T, stop_tokens=tuple(range(30)))
 
 
+@functools.cache
 def windowed_llama():
     sizes = {"hidden_size": 16, "inner_size": 32, "layers": 2, "heads": 4}
     kind = LayerKind(head_size=4, key_heads=2, inner_size=32, rope=Rope((1.0, 0.1)), window=6)
     config = LlamaConfig(vocab_size=320, max_positions=64, kinds=(kind, kind), **sizes)
-    params = jax.jit(init_llama, static_argnums=1)(jax.random.key(0), config)
+    params = jax.device_get(jax.jit(init_llama, static_argnums=1)(jax.random.key(0), config))
     return llama_policy(config), jax.tree.map(lambda x: 12 * x if x.shape[-2:] != (2, 16) and x.ndim > 1 else x, params)
 
 
 @pytest.mark.parametrize(
-    ("family", "group", "slots"),
-    [("gpt2", 4, None), ("gpt2", 1, 5), ("llama", 4, 9), ("t5", 4, 8), ("window", 4, 3), ("window", 4, None)],
+    ("family", "group", "slots", "halvings"),
+    [
+        ("gpt2", 4, None, 1),
+        ("gpt2", 1, 5, 1),
+        ("llama", 4, 9, 2),
+        ("t5", 4, 8, 1),
+        ("window", 4, 3, 1),
+        ("window", 4, None, 1),
+    ],
 )
-def test_any_schedule_draws_the_tokens_of_a_plain_pass_over_each_row_alone(family, group, slots, tiny_family):
-    if family == "window":
-        policy, params = windowed_llama()
-    else:
-        model, params = load_policy(tiny_family(family))
-        policy = model.network
+def test_any_schedule_draws_the_tokens_of_a_plain_pass_over_each_row_alone(family, group, slots, halvings, tiny_family):
+    policy, params = windowed_llama() if family == "window" else loaded(tiny_family(family))
     prompts = ragged_prompts(ROWS // group, 9, 320).repeated(group).replace(limits=(np.arange(ROWS) * 5) % 17)
     plain = generate(plain_policy(policy), params, KEYS, prompts, SAMPLING)
-    with as_for_long_rows():
+    with as_for_long_rows(halvings):
         out = jax.device_get(generate(policy, params, KEYS, prompts, SAMPLING, group, slots))
     assert {0, 1, T} < set(out.lengths.tolist())
     for name in ("tokens", "lengths", "ended", "mask"):
