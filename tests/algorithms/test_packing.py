@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from functools import cache
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ def step(folder, name, layout, is_plain=False, **changes):
         mesh_algorithm(algorithm, mesh) if mesh else pmap_algorithm(algorithm) if layout == "pmap" else algorithm
     )
     state, frozen = algorithm.init(jax.random.key(0), params)
-    frozen = frozen.replace(reference=jax.tree.map(lambda x: 0.9 * x, frozen.reference))
+    frozen = frozen.replace(reference=jax.jit(partial(optax.tree.scale, 0.9))(frozen.reference))
     rollout = algorithm.rollout(state, frozen, ragged_prompts(ROWS // GROUP, 9, 320).repeated(GROUP))
     holes = np.random.default_rng(2).random((ROWS, T)) > 0.2
     state, metrics = algorithm.train_step(state, frozen, rollout.replace(mask=np.asarray(rollout.mask) & holes), SCORES)
@@ -73,7 +73,7 @@ def slow(*case):
 )
 def test_only_rounding_changes(family, name, layout, remat, tiny_family):
     expected_tokens, expected_gradient, expected_metrics = plain_step(tiny_family(family), name)
-    with as_for_long_rows():
+    with as_for_long_rows(halvings=1):
         tokens, gradient, metrics = step(
             tiny_family(family), name, layout, microbatch_size=8, rollout_slots=20, remat=remat
         )
@@ -165,13 +165,17 @@ def test_groups_whose_advantages_are_0_are_not_computed_and_still_count_in_the_m
         jax.debug.callback(lambda rows: scored.append(int(rows)), mask.any(-1).sum())
         return policy.hidden(params, tokens, mask, *arguments)
 
-    def gradient(**settings):
+    def grpo_with(**settings):
         config = rl.GRPOConfig(max_new_tokens=5, group_size=GROUP, kl_coef=0.0, microbatch_size=4, **settings)
-        grpo = rl.make_grpo(
-            dataclasses.replace(policy, hidden=PackedFunction(counted)), recording(optax.sgd(0.1)), config
-        )
+        counting = dataclasses.replace(policy, hidden=PackedFunction(counted))
+        return rl.make_grpo(counting, recording(optax.sgd(0.1)), config)
+
+    sampler = grpo_with()
+    rollout = sampler.rollout(*sampler.init(jax.random.key(0), params), ragged_prompts(ROWS // GROUP).repeated(GROUP))
+
+    def gradient(**settings):
+        grpo = grpo_with(**settings)
         state, frozen = grpo.init(jax.random.key(0), params)
-        rollout = grpo.rollout(state, frozen, ragged_prompts(ROWS // GROUP).repeated(GROUP))
         found = flat(grpo.train_step(state, frozen, rollout, SCORES * (np.arange(ROWS) // 8 == 1))[0].opt_state[0])
         jax.effects_barrier()
         rows = sum(scored) - ROWS  # less those of the reference pass

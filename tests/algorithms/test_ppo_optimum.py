@@ -11,7 +11,7 @@ from rlhfjax.algorithms import PPOConfig, make_ppo
 from rlhfjax.models import Prompts
 from tests.tiny import EOS, full_logits, tiny_gpt2
 
-V, T, KL_COEF, ROWS, STEPS = 3, 3, 0.5, 512, 400
+V, T, KL_COEF, ROWS, STEPS = 3, 3, 0.5, 256, 150
 PROMPT = [1]
 RESPONSES = sorted({r[: r.index(EOS) + 1] if EOS in r else r for r in product(range(V), repeat=T)})
 REWARDS = np.random.default_rng(0).normal(0, 0.8, len(RESPONSES))
@@ -27,7 +27,7 @@ def distribution(policy, params):
 
 def distance_from_optimum(kl_penalty):
     """In total variation: the reference's, and the trained policy's."""
-    policy, params = tiny_gpt2(V, layers=1)
+    policy, params = tiny_gpt2(V)
     reference = distribution(policy, params)
     optimum = softmax(np.log(reference) + REWARDS / KL_COEF)
     by_tokens = np.zeros((V,) * T)

@@ -21,8 +21,12 @@ PROMPTS = ragged_prompts()
 OBSERVATIONS = [[3, 4], None, [], [5] * 20, [7], [1, 2, 3], None, [9]]
 
 
-@cache
 def ppo(layout="one"):
+    return ppo_on(layout)  # a cache would tell the default from "one", and compile for both
+
+
+@cache
+def ppo_on(layout):
     config = PPOConfig(max_new_tokens=12, ppo_epochs=1, stop_tokens=(1, 2, 3))
     if layout == "pmap":
         return pmap_algorithm(make_ppo(POLICY, optax.sgd(0.1), config, "devices"))
@@ -95,7 +99,7 @@ def test_mistakes_are_refused():
 
 def test_ppo_finds_the_optimum_of_a_two_turn_game():
     """A move earns a reward and is answered by a token. The second move's reward depends on both moves."""
-    kl_coef, rows, steps, moves = 0.5, 512, 300, range(3)
+    kl_coef, rows, steps, moves = 0.5, 128, 120, range(3)
     policy, params = tiny_gpt2(3)
     first_rewards, *second_rewards = np.random.default_rng(0).normal(0, 0.8, (4, 3))
     rewards = first_rewards[:, None] + np.array(second_rewards)

@@ -98,7 +98,10 @@ def test_chunks_give_the_same_values_and_gradients(monkeypatch):
     x = np.linspace(0, 1, 22, dtype=np.float32).reshape(11, 2)
 
     def run():
-        return jax.value_and_grad(lambda w: scoring.map_chunks(lambda x: jnp.exp(w * x).sum(-1), x, 10) @ x[:, 0])(2.0)
+        def total(w):
+            return scoring.map_chunks(lambda x: jnp.exp(w * x).sum(-1), x, 10) @ x[:, 0]
+
+        return jax.jit(jax.value_and_grad(total))(2.0)
 
     whole = run()
     monkeypatch.setattr(scoring, "LOGITS_PER_CHUNK", 30)
