@@ -16,10 +16,10 @@ demo: setup
 	$(BIN)/rlhfjax demo
 
 test: setup
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not slow"
 
 test-slow: setup
-	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m slow
 
 lint: setup
 	$(BIN)/ruff check .
@@ -45,4 +45,4 @@ parity: .venv-parity/ready
 	touch $@
 
 tpu-compile: .venv-tpu/ready
-	JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 unshare --map-root-user --net .venv-tpu/bin/pytest -q -n 2 tests/tpu
+	JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 unshare --map-root-user --net .venv-tpu/bin/pytest -q -n 2 -p no:cacheprovider tests/tpu

@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import zlib
 from functools import cache, partial
 from unittest import mock
@@ -11,6 +12,9 @@ from jax.experimental import checkify
 
 from rlhfjax.cli import allocator
 from rlhfjax.cli.threads import add_threads_for_cpu_devices
+
+LONGEST_FIRST = ("tests", "episodes", "cli", "training", "algorithms", "models", "formats", "rewards", "core")
+MOST_CACHED_BYTES = 2**30
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -65,11 +69,25 @@ def collect_garbage_once():
     gc.freeze()
 
 
+def pytest_collection_modifyitems(items):
+    """The folders with long files go first, so that no worker is left alone with one at the end."""
+    ranks = {folder: rank for rank, folder in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: ranks.get(item.path.parent.name, len(ranks)))
+
+
+def pytest_sessionstart(session):
+    if hasattr(session.config, "cache") and "PYTEST_XDIST_WORKER" not in os.environ:
+        kept = session.config.cache.mkdir("xla")
+        if sum(file.stat().st_size for file in kept.iterdir()) > MOST_CACHED_BYTES:
+            shutil.rmtree(kept)
+
+
 @pytest.fixture(scope="session", autouse=True)
-def private_compilation_cache(tmp_path_factory):
-    own = tmp_path_factory.getbasetemp()
-    shared_by_workers = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
-    jax.config.update("jax_compilation_cache_dir", str(shared_by_workers / "xla"))
+def private_compilation_cache(pytestconfig, tmp_path_factory):
+    """It lasts in .pytest_cache until `--cache-clear`; or with `-p no:cacheprovider`, for this session alone."""
+    folder = pytestconfig.cache.mkdir("xla") if hasattr(pytestconfig, "cache") else tmp_path_factory.mktemp("xla")
+    folder.chmod(0o700)  # it holds machine code
+    jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
