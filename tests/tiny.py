@@ -34,9 +34,9 @@ EOS = 0
 def tiny_gpt2(vocab_size=11, layers=1, max_positions=32, spread=8, **settings):
     """A policy and its weights, which are scaled by `spread` so that its choices depend on their context."""
     sizes = {"vocab_size": vocab_size, "max_positions": max_positions, "hidden_size": 16, "inner_size": 32, "heads": 2}
-    params = jax.jit(init_gpt2, static_argnums=1)(jax.random.key(0), GPT2Config(**sizes, layers=layers))
-    policy = gpt2_policy(GPT2Config(**sizes, layers=layers, **settings), (EOS,))
-    return policy, jax.tree.map(lambda x: jax.device_put(np.asarray(x) * spread) if x.ndim == 2 else x, params)
+    config = GPT2Config(**sizes, layers=layers, **settings)
+    params = jax.jit(init_gpt2, static_argnums=1)(jax.random.key(0), config)
+    return gpt2_policy(config, (EOS,)), jax.tree.map(lambda x: scaled(x, spread) if x.ndim == 2 else x, params)
 
 
 def scaled(params, factor):

@@ -59,7 +59,7 @@ def start(ppo, moved=True, prompts=PROMPTS, sampler=None):
     params = tiny_gpt2()[1]
     state, frozen = ppo.init(jax.random.key(0), params)
     if moved:
-        frozen = Frozen(reference=jax.device_put(scaled(params, 0.9), state.step.sharding if ppo.axis_name else None))
+        frozen = Frozen(reference=scaled(params, 0.9))
         state.params["value_head"]["kernel"] += np.linspace(-0.3, 0.2, 16, dtype=np.float32)
     return state, frozen, (sampler or ppo).rollout(state, frozen, prompts)
 
