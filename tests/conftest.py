@@ -12,6 +12,7 @@ from jax.experimental import checkify
 
 from rlhfjax.cli import allocator
 from rlhfjax.cli.threads import add_threads_for_cpu_devices
+from tests.shared_programs import own_programs, shared_programs  # noqa: F401
 
 LONGEST_FIRST = ("tests", "episodes", "cli", "training", "algorithms", "models", "formats", "rewards", "core")
 MOST_CACHED_BYTES = 2**30

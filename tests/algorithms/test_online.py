@@ -155,12 +155,10 @@ def test_the_value_head_may_learn_faster():
     assert_allclose(flat(state.params["model"]), flat(PARAMS) - 0.1 * flat(gradient["model"]), atol=1e-6)
 
 
-def test_masked_rows_leave_every_mean_and_the_controller():
+def test_dropped_rows_leave_every_mean_and_the_controller():
     kept = np.arange(16) % 4 < 2
     algorithm = grpo_with(kl_target=1e-4, kl_horizon=100.0)
-    state, metrics, rollout = step(
-        algorithm, np.where(kept, 1, np.nan), lambda r: r.replace(mask=r.mask & kept[:, None]), Frozen(MOVED)
-    )
+    state, metrics, rollout = step(algorithm, np.where(kept, 1, np.nan), lambda r: r.without_rows(~kept), Frozen(MOVED))
     kl = (rollout.logprobs - logprobs_of(POLICY, MOVED, rollout)).sum(-1)[kept]
     expected = {"reward": 1, "reward_std": 0, "kl": kl.mean(), "kl_stderr": kl.std(ddof=1) / 8**0.5}
     expected |= {"response_length": rollout.lengths[kept].mean(), "ended": rollout.ended[kept].mean()}

@@ -91,6 +91,7 @@ def test_a_llama_reward_adapter_scores_as_its_merged_weights_do(tiny_family, tmp
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("own_programs")
 def test_the_self_check_stops_at_a_sampler_that_disagrees_and_a_wrong_reference(
     tiny_model, tmp_path, monkeypatch, one_device
 ):

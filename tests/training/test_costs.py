@@ -39,6 +39,7 @@ def grpo_settings(model, out, **changes):
     return GRPOSettings(model=model, data=data, out=out, reward=lambda _, texts: list(map(len, texts)), **sizes)
 
 
+@pytest.mark.usefixtures("own_programs")
 def test_one_long_prompt_widens_only_its_steps_and_drifting_lengths_compile_nothing(
     tiny_model, tmp_path, caplog, one_device
 ):

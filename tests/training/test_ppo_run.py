@@ -84,6 +84,7 @@ def test_a_reward_gets_each_rows_other_columns(finished):
         assert prompts == [ROWS[-1 if i is None else i]["prompt"] for i in columns["Row Id"]]
 
 
+@pytest.mark.usefixtures("own_programs")
 def test_a_larger_steps_resumes_bit_for_bit_and_nothing_compiles_after_the_first_step(
     finished, again, tmp_path, caplog, monkeypatch
 ):

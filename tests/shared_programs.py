@@ -1,0 +1,38 @@
+"""Runs with the same algorithm, optimiser and architectures share their traced and compiled steps."""
+
+import pytest
+
+from rlhfjax.recipes.loading import ModelOptions
+from rlhfjax.runs.job import Job
+from rlhfjax.sections import section
+
+_algorithms = {}
+
+
+def _program_key(job, s):
+    config = next(kind for kind in type(s).__mro__ if kind.__module__.startswith("rlhfjax.algorithms"))
+    networks = [(role, x.config.to_json_string(), x.eos_tokens, type(x.network)) for role, (x, _) in job.models.items()]
+    schedule = s.optimizer_options, s.updates_per_step, s.schedule != "constant" and job.steps
+    layout = s.mesh, s.debug, job.devices.count
+    return repr(
+        (section(s, config), section(s, ModelOptions), vars(s).get("dynamic_sampling"), networks, schedule, layout)
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_programs():
+    make = Job.make_algorithm
+
+    def make_once(job, s):
+        make(job, s)
+        job.algorithm = _algorithms.setdefault(_program_key(job, s), job.algorithm)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Job, "make_algorithm", make_once)
+        yield make
+
+
+@pytest.fixture
+def own_programs(shared_programs, monkeypatch):
+    """For a test that patches what is traced, or counts what is compiled."""
+    monkeypatch.setattr(Job, "make_algorithm", shared_programs)
