@@ -27,6 +27,8 @@ def run(tmp_path_factory):
         command = [sys.executable, "-m", "rlhfjax", "ppo", "--out", out, *flags.split(), *layout]
         environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "XDG_CACHE_HOME": str(folder)}
         environment["HF_HOME"] = huggingface_hub.constants.HF_HOME
+        # LLVM takes most of a run's time and changes no collective, so only the run on one device is optimised.
+        environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(devices > 1)
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
         assert done.returncode == 0 and "Self-check passed" in done.stderr, done.stderr[-3000:]
         lines = read_jsonl(out / "metrics.jsonl")
