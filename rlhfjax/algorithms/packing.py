@@ -130,9 +130,9 @@ class Pack:
         prompts, prompt_mask, tokens, mask = self.of_rows((r.prompts.tokens, r.prompts.mask > 0, r.tokens, r.mask))
         if not isinstance(network.hidden, PackedFunction):  # another model may need a token in every row
             prompt_mask |= ~prompt_mask.any(-1, keepdims=True)
-        tokens, mask = jnp.concatenate([prompts, tokens], 1), read_tokens(prompt_mask, mask)
         if not replays and network.vocab_size:  # the policy may draw an id from its own, longer padding of the table
             tokens = jnp.minimum(tokens, network.vocab_size - 1)
+        tokens, mask = jnp.concatenate([prompts, tokens], 1), read_tokens(prompt_mask, mask)
         (rows, places), start = self.places, prompts.shape[1]
         token_indices, replay = rows * tokens.shape[1] + start + places, self.of_rows(r.routing) if replays else None
         budget = SharedBudget(self.shape.tokens, self.shape.trained)

@@ -132,7 +132,7 @@ def test_a_branch_with_another_reward_starts_its_score_moments_anew(finished, ag
 
     started = []
     monkeypatch.setattr(OnlineJob, "start", lambda _, state: started.append(float(state.score_moments.count)))
-    for name, reward in (("same", finished.reward), ("other", hundreds)):
+    for name, reward in (("same", scripted()), ("other", hundreds)):
         again(branch_from=finished.out, out=tmp_path / name, reward=reward, steps=5)
     assert started == [32, 0]
 
