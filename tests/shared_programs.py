@@ -2,14 +2,14 @@
 
 import pytest
 
-from rlhfjax.recipes.loading import ModelOptions
-from rlhfjax.runs.job import Job
 from rlhfjax.sections import section
 
 _algorithms = {}
 
 
 def _program_key(job, s):
+    from rlhfjax.recipes.loading import ModelOptions
+
     config = next(kind for kind in type(s).__mro__ if kind.__module__.startswith("rlhfjax.algorithms"))
     networks = [(role, x.config.to_json_string(), x.eos_tokens, type(x.network)) for role, (x, _) in job.models.items()]
     schedule = s.optimizer_options, s.updates_per_step, s.schedule != "constant" and job.steps
@@ -21,6 +21,8 @@ def _program_key(job, s):
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_programs():
+    from rlhfjax.runs.job import Job  # late, or the process that only starts the workers would import it all too
+
     make = Job.make_algorithm
 
     def make_once(job, s):
@@ -35,4 +37,4 @@ def shared_programs():
 @pytest.fixture
 def own_programs(shared_programs, monkeypatch):
     """For a test that patches what is traced, or counts what is compiled."""
-    monkeypatch.setattr(Job, "make_algorithm", shared_programs)
+    monkeypatch.setattr("rlhfjax.runs.job.Job.make_algorithm", shared_programs)

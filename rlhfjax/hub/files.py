@@ -4,13 +4,11 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from fsspec.implementations.local import LocalFileSystem
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils import disable_progress_bars
-from upath import UPath
 
 from rlhfjax.errors import UserError, reading, require
 from rlhfjax.hub.tensors import Tensor, tensors_in
@@ -42,16 +40,16 @@ def is_export(folder: Location) -> bool:
 @as_os_error()
 def move_export(source: Location, target: Location) -> None:
     """File by file, over those of the same names and no others. A kill leaves a whole model there, or no config."""
-    files, root, home = (
-        (LocalFileSystem(auto_mkdir=True), str(source), str(target))
-        if isinstance(source, Path)
-        else (source.fs, source.path, cast(UPath, target).path)
-    )
-    names = sorted((x.removeprefix(root) for x in files.find(root)), key=lambda x: x[1:] in CONFIGS)
-    if sum(name.startswith("/model-") for name in names) > 1:  # old and new shards would load as one model
+    paths = (str(x).removeprefix(f"{source}/") for x in source.rglob("*") if x.is_file())
+    names = sorted(paths, key=lambda name: name in CONFIGS)
+    if sum(name.startswith("model-") for name in names) > 1:  # old and new shards would load as one model
         (target / "config.json").unlink(missing_ok=True)
     for name in names:
-        files.mv(root + name, home + name)
+        if isinstance(source, Path):
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (source / name).replace(str(target / name))
+        else:  # within the bucket, which cannot rename
+            source.fs.cp_file(str(source / name), str(target / name))
 
 
 class Checkpoint:

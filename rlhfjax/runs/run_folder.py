@@ -36,6 +36,7 @@ from rlhfjax.runs.branches import Parent
 from rlhfjax.runs.bucket import Bucket
 from rlhfjax.runs.migration import open_run
 from rlhfjax.runs.starting_weights import PREFIX, ROLES
+from rlhfjax.user_code import alike_on_all_hosts
 
 LOCK = ".lock"
 SIDE_FOLDERS = ("tensorboard", "wandb", "profile")
@@ -118,7 +119,8 @@ class RunFolder:
         self.config["digests"] = digests
         for name, digest in digests.items():
             require(
-                len(set(all_gather_texts(digest))) == 1, f"The hosts were given different contents as {flag(name)}."
+                len(set(all_gather_texts(alike_on_all_hosts(digest)))) == 1,
+                f"The hosts were given different contents as {flag(name)}.",
             )
         flags = zlib.crc32(identity.shared_by_hosts(self.config).encode())
         require(len(set(all_gather_texts(str(flags)))) == 1, "The hosts were given different flags.")

@@ -1,4 +1,4 @@
-"""Tells whether a user's function has changed, alike on every host and in every process.
+"""Tells whether a user's function has changed, alike in every process.
 
 What can be imported by name is its file's code, with that of the user's files which it imports. Anything else, such as
 a partial, a closure or a notebook's function, is its own code and the plain data that it is bound to.
@@ -29,10 +29,16 @@ CODE_SUFFIX = "_code"
 
 
 def code_digest(function: Any) -> str:
-    """Of a function, a class or a list of them."""
+    """Of a function, a class or a list of them, as FILES/BOUND."""
     files: set[Path] = set()
-    text = "\n".join([_described(function, files, ()), *code_with_imports(files)])
-    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
+    bound = _described(function, files, ())
+    texts = "\n".join(code_with_imports(files)), bound
+    return "/".join(f"{zlib.crc32(text.encode(errors='replace')):08x}" for text in texts)
+
+
+def alike_on_all_hosts(digest: str) -> str:
+    """Without what functions are bound to, which may rightly be a host's own, as its number or its server's address."""
+    return re.sub(r"/\w+", "", digest)
 
 
 def _described(value: Any, files: set[Path], within: tuple[int, ...]) -> str:

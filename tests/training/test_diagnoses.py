@@ -18,6 +18,7 @@ from rlhfjax.hub import load_policy
 from rlhfjax.recipes import ppo
 from rlhfjax.reports import charts
 from rlhfjax.reports.diagnoses import diagnose
+from rlhfjax.runs.job import Job
 from tests.tiny import read_jsonl
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -74,6 +75,7 @@ def test_a_reward_that_ignores_its_text_is_constant(run_ppo, fired):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("own_programs")
 def test_a_sampler_with_a_hidden_preference_gives_a_negative_kl(run_ppo, fired, monkeypatch):
     """As a top-k that the scorer ignores does: tokens come from one distribution, and their logprobs from another."""
 
@@ -84,6 +86,7 @@ def test_a_sampler_with_a_hidden_preference_gives_a_negative_kl(run_ppo, fired, 
         )
 
     monkeypatch.setattr(ppo, "make_ppo", make_with_edited_tokens)
+    monkeypatch.setattr(Job, "self_check", lambda *_: None)  # which would stop the run at its first step
     run_ppo(steps=12, reward=lambda _, responses: np.arange(len(responses)), ratio_threshold=None)
     fired("Negative KL")
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from fsspec.implementations.local import LocalFileSystem
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file
 
@@ -17,6 +16,7 @@ from rlhfjax.errors import UserError
 from rlhfjax.hub import export, export_model, load_policy
 from rlhfjax.plan.hlo_files import check_writable
 from rlhfjax.recipes.best import Best
+from rlhfjax.runs import run_folder
 from rlhfjax.runs.batches import Batches
 from rlhfjax.runs.offline import OfflineJob
 from tests.tiny import edit_json, flat
@@ -59,7 +59,7 @@ def test_an_export_replaces_only_its_own_files_and_a_finished_run_none(run, monk
     def killed(*_, **__):
         raise KeyboardInterrupt
 
-    for owner, name in ((export, "_write_shards"), (LocalFileSystem, "mv")):
+    for owner, name in ((export, "_write_shards"), (run_folder, "move_export")):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, killed)
             assert run("sft --steps 2")[0] == 130
