@@ -51,7 +51,7 @@ def test_bfloat16_keeps_logits_near_minus_100_precise():
     assert summed_logprob(*load_policy(DISTILGPT2, dtype="bfloat16"), 0) == approx(-44.776, abs=0.2)
 
 
-@pytest.mark.parametrize("temperature", [0.1, 0.7])
+@pytest.mark.parametrize("temperature", [0.1, pytest.param(0.7, marks=pytest.mark.slow)])
 def test_at_step_0_kl_and_ratio_error_are_rounding(distilgpt2, temperature):
     """The checkpoint's config asks for dropout, which would also fail this."""
     model, params = distilgpt2

@@ -117,7 +117,13 @@ def expected(name):
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 @pytest.mark.parametrize(
-    ("devices", "microbatch", "rows_together"), [(1, None, None), (4, None, 4), (1, 4, 4), (4, 4, 1)]
+    ("devices", "microbatch", "rows_together"),
+    [
+        (1, None, None),
+        pytest.param(4, None, 4, marks=pytest.mark.slow),
+        pytest.param(1, 4, 4, marks=pytest.mark.slow),
+        (4, 4, 1),
+    ],
 )
 def test_any_split_and_packing_gives_the_plain_loss_and_gradient(name, devices, microbatch, rows_together):
     algorithm = algorithm_for(name, devices, microbatch)

@@ -135,7 +135,10 @@ def test_the_gradient_and_metrics_match_a_plain_loop():
     assert state.kl_coef == approx(0.2 * (1 - 0.2 * ROWS / 10_000))
 
 
-@pytest.mark.parametrize(("devices", "microbatch"), [(4, None), (1, 4), (4, 4)])
+@pytest.mark.parametrize(
+    ("devices", "microbatch"),
+    [pytest.param(4, None, marks=pytest.mark.slow), pytest.param(1, 4, marks=pytest.mark.slow), (4, 4)],
+)
 def test_devices_and_microbatches_change_neither_tokens_nor_gradient(devices, microbatch):
     one, one_metrics, one_rollout = step(ppo_with(**EVERY_OPTION))
     many, metrics, rollout = step(ppo_with(devices, microbatch_size=microbatch, **EVERY_OPTION))

@@ -47,7 +47,7 @@ PAIR_CASES = {
     "simpo": {"loss": "simpo", "simpo_margin": 0.4, "label_smoothing": 0.1},
     "orpo": {"loss": "orpo"},
 }
-SPLITS = [(None, None), ("d", None), pytest.param(None, 2, marks=pytest.mark.slow)]
+SPLITS = [pytest.param(None, None, marks=pytest.mark.slow), ("d", None), pytest.param(None, 2, marks=pytest.mark.slow)]
 
 
 def assert_as_trl(name, loss, gradient):

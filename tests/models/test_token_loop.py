@@ -32,11 +32,11 @@ def windowed_llama():
 @pytest.mark.parametrize(
     ("family", "group", "slots", "halvings"),
     [
-        ("gpt2", 4, None, 1),
+        pytest.param("gpt2", 4, None, 1, marks=pytest.mark.slow),
         ("gpt2", 1, 5, 1),
         ("llama", 4, 9, 2),
-        ("t5", 4, 8, 1),
-        ("window", 4, 3, 1),
+        pytest.param("t5", 4, 8, 1, marks=pytest.mark.slow),
+        pytest.param("window", 4, 3, 1, marks=pytest.mark.slow),
         ("window", 4, None, 1),
     ],
 )

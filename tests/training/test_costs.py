@@ -89,7 +89,7 @@ def test_slots_that_the_devices_cannot_share_are_refused(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("name", "family", "layout"),
     [
-        ("dpo", "gpt2", "one"),
+        pytest.param("dpo", "gpt2", "one", marks=pytest.mark.slow),
         ("kto", "gpt2", "one"),
         pytest.param("dpo", "llama", "fsdp=2,tensor=2", marks=pytest.mark.slow),
         pytest.param("dpo", "t5", "pmap", marks=pytest.mark.slow),
