@@ -17,7 +17,7 @@ from tests.tiny import EOS, ragged_prompts, tiny_gpt2
 POLICY, PARAMS = tiny_gpt2()
 CONFIG = GRPOConfig(max_new_tokens=3, group_size=4, advantages="unscaled")
 TOKENS = np.array([[5, EOS, 0], [5, 6, 7], [5, 6, EOS], [4, 4, 0]])
-GIVEN = Rollout.of(ragged_prompts(1).repeated(4), TOKENS, [2, 3, 3, 2])
+GIVEN = Rollout.of(ragged_prompts(1, vocab_size=6).repeated(4), TOKENS, [2, 3, 3, 2])
 
 
 def test_masking_a_rows_tokens_keeps_its_score_and_dropping_it_does_not():
