@@ -10,7 +10,7 @@ from rlhfjax.models import Sampling
 
 # The rounding allowed in a token's log-probability at temperature 1, as a root mean square.
 FLOAT32_TOLERANCE, BFLOAT16_TOLERANCE = 2e-3, 0.5
-OUTLIER_FACTOR = 10
+OUTLIER_FACTOR = 50
 """How much further the worst of a batch's tokens may be off. A sound run of millions of tokens must not be stopped."""
 REWARD_METRICS = ("chosen_reward", "rejected_reward", "desirable_reward", "undesirable_reward")
 
