@@ -90,14 +90,11 @@ def export_adapter(folder: str | Path, model: Pretrained[Any], params: Params) -
 def surviving_share(model: Pretrained[Any], params: Params, start: Params, dtype: str) -> float | None:
     """Of the weights that differ from `start`, the share that still do once both are rounded. None if none differ."""
     architecture, changed, surviving = architecture_of(model.config), 0, 0
-    for (_, now), (_, before) in zip(*(_plain_tensors(architecture, _sorted(x)) for x in (params, start)), strict=True):
+    in_one_order = jax.tree.map(lambda x: x, (params, start))  # JAX sorts the keys
+    for (_, now), (_, before) in zip(*(_plain_tensors(architecture, x) for x in in_one_order), strict=True):
         changed += int((now != before).sum())
         surviving += int((now.astype(jnp.dtype(dtype)) != before.astype(jnp.dtype(dtype))).sum())
     return surviving / changed if changed else None
-
-
-def _sorted(params: Params) -> Params:
-    return jax.tree.map(lambda x: x, params)
 
 
 @contextmanager

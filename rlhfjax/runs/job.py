@@ -84,9 +84,8 @@ class Job(ABC):
     def fit_to_memory(self) -> None:
         lengths = np.concatenate([token_counts(table) for table in self.tables.values()])
         self.choose(**sizes_that_fit(self.settings, self.models, self.devices, lengths))
-        flags = (
-            f"{flag(name)} {x}" if name != "chat" else "--chat" if x else "--no-chat" for name, x in self.chosen.items()
-        )
+        spelled = {True: "--chat", False: "--no-chat"}
+        flags = (spelled[x] if name == "chat" else f"{flag(name)} {x}" for name, x in self.chosen.items())
         if self.chosen:
             say(f"Chosen for this model, data and memory: {' '.join(flags)}")
 

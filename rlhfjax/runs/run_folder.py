@@ -49,12 +49,6 @@ LASTING = ("exported", "earlier_digests")
 """Of a config, what each start takes over from the last. Checkpoints may be labelled with the earlier digests."""
 
 
-def _replace(path: Path, text: str) -> None:
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(text, "utf-8")
-    partial.replace(path)
-
-
 class RunFolder:
     """Making one checks that `--out` is free or holds this same run, and writes nothing.
 
@@ -90,6 +84,11 @@ class RunFolder:
         if self._bucket and error.errno == errno.ENOSPC and shutil.disk_usage(self.path).free < 2**24:
             problem = f"The temporary folder {self.path.parent}, which holds the logs, is full. With a larger TMPDIR"
         return UserError(f"{problem}, the same command resumes from the last whole checkpoint.")
+
+    def _write_config(self, config: identity.Config) -> None:
+        partial = self.path / f"{CONFIG}.partial"
+        partial.write_text(json.dumps(config, indent=2) + "\n", "utf-8")
+        partial.replace(self.path / CONFIG)
 
     def _names(self, folder: str = "") -> set[str]:
         return self._bucket.names(folder) if self._bucket else {path.name for path in (self.path / folder).glob("*")}
@@ -179,7 +178,7 @@ class RunFolder:
         def copy() -> None:
             inherited = {"evaluation": parent.config.get("evaluation")}
             inherited |= {"new_objective_at": parent.step} if parent.has_another_objective else {}
-            _replace(self.path / CONFIG, json.dumps(self.config | inherited, indent=2) + "\n")
+            self._write_config(self.config | inherited)
             for name in (METRICS, SAMPLES):
                 with (self.path / name).open("w", encoding="utf-8") as log:
                     earlier = takewhile(lambda line: line["step"] < parent.step, each_line(parent.folder / name))
@@ -212,7 +211,7 @@ class RunFolder:
         if (lost := last + 1 - step) > 0:
             notes.append(f"{lost} logged steps came after the last checkpoint, and are computed again.")
 
-        _replace(self.path / CONFIG, json.dumps(self.config, indent=2) + "\n")
+        self._write_config(self.config)
         for name in (METRICS, SAMPLES):
             with (self.path / name).open("ab") as log:
                 log.truncate(bytes_before(self.path / name, step) if step else 0)
@@ -252,7 +251,7 @@ class RunFolder:
 
         Into a bucket it goes straight, since it may be larger than the disk.
         """
-        home, draft = str(self.checkpoints.removesuffix("/checkpoints")), f"{name}.partial"
+        home, draft = self.checkpoints.removesuffix("/checkpoints"), f"{name}.partial"
         exported = self.config.setdefault("exported", {})
         if from_leader(
             is_leader() and step is not None and exported.get(name) == step and is_export(locate(home) / name)
@@ -269,7 +268,7 @@ class RunFolder:
             remove_draft()
             if step is not None:
                 exported[name] = step
-                _replace(self.path / CONFIG, json.dumps(self.config, indent=2) + "\n")
+                self._write_config(self.config)
 
         self._by_leader(remove_draft)
         with fail_together(), as_os_error():
