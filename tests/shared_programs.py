@@ -2,15 +2,17 @@
 
 import pytest
 
-from rlhfjax.sections import section
+from rlhfjax.core.sections import section
 
-_algorithms = {}
+_algorithms, _samplers = {}, {}
 
 
 def _program_key(job, s):
     from rlhfjax.recipes.loading import ModelOptions
 
-    config = next(kind for kind in type(s).__mro__ if kind.__module__.startswith("rlhfjax.algorithms"))
+    config = next(
+        kind for kind in type(s).__mro__ if kind.__module__.startswith(("rlhfjax.algorithms", "rlhfjax.learning"))
+    )
     networks = [(role, x.config.to_json_string(), x.eos_tokens, type(x.network)) for role, (x, _) in job.models.items()]
     schedule = s.optimizer_options, s.updates_per_step, s.schedule != "constant" and job.steps
     layout = s.mesh, s.debug, job.devices.count
@@ -22,6 +24,7 @@ def _program_key(job, s):
 @pytest.fixture(scope="session", autouse=True)
 def shared_programs():
     from rlhfjax.runs.job import Job  # late, or the process that only starts the workers would import it all too
+    from rlhfjax.sampling.programs import Programs
 
     make = Job.make_algorithm
 
@@ -29,7 +32,15 @@ def shared_programs():
         make(job, s)
         job.algorithm = _algorithms.setdefault(_program_key(job, s), job.algorithm)
 
+    def programs_once(functions, mesh):
+        """One of our policies is known by its config."""
+        config = getattr(functions.policy.for_decoding, "args", functions.policy)
+        return _samplers.setdefault(
+            (config, functions.policy.eos_tokens, functions.sampling, mesh), Programs(functions, mesh)
+        )
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rlhfjax.sampling.scheduler.Programs", programs_once)
         patch.setattr(Job, "make_algorithm", make_once)
         yield make
 
@@ -37,4 +48,7 @@ def shared_programs():
 @pytest.fixture
 def own_programs(shared_programs, monkeypatch):
     """For a test that patches what is traced, or counts what is compiled."""
+    from rlhfjax.sampling.programs import Programs
+
     monkeypatch.setattr("rlhfjax.runs.job.Job.make_algorithm", shared_programs)
+    monkeypatch.setattr("rlhfjax.sampling.scheduler.Programs", Programs)

@@ -13,17 +13,20 @@ import numpy as np
 import optax
 import pytest
 
-from rlhfjax.algorithms import packing
 from rlhfjax.data.tokenizing.rendering import Renderer
-from rlhfjax.generation import cache as kv_cache
-from rlhfjax.generation import token_loop
+from rlhfjax.learning import packing
 from rlhfjax.models import Prompts, attention, init_lora, scoring
+from rlhfjax.models import cache as kv_cache
 from rlhfjax.models.attention import blockwise
 from rlhfjax.models.lora import overlay
 from rlhfjax.models.networks.gpt2 import GPT2Config, gpt2_policy, init_gpt2
+from rlhfjax.models.networks.llama import LlamaConfig, init_llama, llama_policy
+from rlhfjax.models.networks.rope import Rope
+from rlhfjax.models.networks.stacks import LayerKind
 from rlhfjax.recipes import RECIPES
 from rlhfjax.reports.logs import is_of_the_machine
 from rlhfjax.runs import batches
+from rlhfjax.sampling import slots
 
 DISTILGPT2 = "distilbert/distilgpt2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -236,7 +239,6 @@ def plain_policy(policy):
         hidden=lambda *arguments: policy.hidden(*arguments[:5], None),
         prefill=prefill,
         decode=decode,
-        repeat_cache=None,
         for_decoding=lambda params: params,
     )
 
@@ -251,8 +253,8 @@ def as_for_long_rows(halvings=2):
         patch.setattr(kv_cache, "SMALLEST_BLOCK", 4)
         patch.setattr(attention, "NARROWEST_BLOCKWISE", 1)
         patch.setattr(blockwise, "BLOCK", 8)
-        patch.setattr(token_loop, "SHORTEST_COMPACTED", 1)
-        patch.setattr(token_loop, "MOST_HALVINGS", halvings)
+        patch.setattr(slots, "SHORTEST_COMPACTED", 1)
+        patch.setattr(slots, "MOST_HALVINGS", halvings)
         patch.setattr(packing, "SHORTEST_SIZED", 1)
         patch.setattr(packing, "CPU_SIZES", (0.5, 1.0))
         patch.setattr(scoring, "LOGITS_PER_CHUNK", 320 * 8)
@@ -268,3 +270,23 @@ def response_hidden(policy, params, prompts, tokens, lengths):
     joined = jnp.concatenate([prompts.tokens, tokens], 1)
     hidden, _ = scoring.hidden_before(policy, params, joined, mask, token_indices.ravel(), prompts.tokens.shape[1])
     return hidden.reshape(rows, longest, -1)
+
+
+@cache
+def windowed_llama():
+    sizes = {"hidden_size": 16, "inner_size": 32, "layers": 2, "heads": 4}
+    kind = LayerKind(head_size=4, key_heads=2, inner_size=32, rope=Rope((1.0, 0.1)), window=6)
+    config = LlamaConfig(vocab_size=320, max_positions=64, kinds=(kind, kind), **sizes)
+    params = jax.device_get(jax.jit(init_llama, static_argnums=1)(jax.random.key(0), config))
+    return llama_policy(config), jax.tree.map(lambda x: 12 * x if x.shape[-2:] != (2, 16) and x.ndim > 1 else x, params)
+
+
+@jax.jit(static_argnums=0)
+def decoded_hidden(policy, params, responses):
+    """`[B, T, D]`: those states again, by the cache and one token at a time."""
+
+    def next_token(before, tokens):
+        return policy.decode(params, before[1], tokens), before[0]
+
+    prefilled = policy.prefill(params, responses.prompts.tokens, responses.prompts.mask, responses.tokens.shape[1])
+    return jax.lax.scan(next_token, prefilled, responses.tokens.T)[1].swapaxes(0, 1)

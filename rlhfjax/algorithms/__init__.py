@@ -3,15 +3,16 @@
 from rlhfjax.algorithms.dpo import DPOConfig, make_dpo
 from rlhfjax.algorithms.grpo import GRPOConfig, make_grpo
 from rlhfjax.algorithms.kto import KTOConfig, make_kto
-from rlhfjax.algorithms.offline import Batch
-from rlhfjax.algorithms.online import Advantages, ScoredBatch, make_online
-from rlhfjax.algorithms.online_config import OnlineConfig
+from rlhfjax.algorithms.online import make_online
 from rlhfjax.algorithms.ppo import PPOConfig, make_ppo
 from rlhfjax.algorithms.reward import RewardConfig, make_reward
-from rlhfjax.algorithms.rollouts import Rollout
 from rlhfjax.algorithms.sft import SFTConfig, make_sft
-from rlhfjax.algorithms.state import Frozen, PPOState, TrainState
-from rlhfjax.algorithms.values import ValueFunction
+from rlhfjax.learning.config import OnlineConfig
+from rlhfjax.learning.learner import Advantages, ScoredBatch
+from rlhfjax.learning.offline import Batch
+from rlhfjax.learning.rollouts import Rollout
+from rlhfjax.learning.state import Frozen, PPOState, TrainState
+from rlhfjax.learning.values import ValueFunction
 
 __all__ = [
     "Advantages",

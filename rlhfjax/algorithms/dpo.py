@@ -9,7 +9,13 @@ import jax.numpy as jnp
 import optax
 
 from rlhfjax import core
-from rlhfjax.algorithms.offline import (
+from rlhfjax.core.loss_aux import PairLossAux, statistics
+from rlhfjax.core.loss_functions import LossFunction, PairBatch, apply_loss
+from rlhfjax.core.pairs import averaged_over_pairs
+from rlhfjax.core.protocols import Params, Policy
+from rlhfjax.core.sections import section
+from rlhfjax.errors import require, require_between, require_choice_or_function, require_not_negative, require_positive
+from rlhfjax.learning.offline import (
     Batch,
     Forward,
     Method,
@@ -19,14 +25,8 @@ from rlhfjax.algorithms.offline import (
     batch_logprobs,
     make_offline,
 )
-from rlhfjax.algorithms.state import named_apart
-from rlhfjax.algorithms.update import Objective
-from rlhfjax.core.loss_aux import PairLossAux, statistics
-from rlhfjax.core.loss_functions import LossFunction, PairBatch, apply_loss
-from rlhfjax.core.pairs import averaged_over_pairs
-from rlhfjax.errors import require, require_between, require_choice_or_function, require_not_negative, require_positive
-from rlhfjax.protocols import Params, Policy
-from rlhfjax.sections import section
+from rlhfjax.learning.state import named_apart
+from rlhfjax.learning.update import Objective
 
 PAIR_LOSSES = ("sigmoid", "ipo", "simpo", "orpo")
 

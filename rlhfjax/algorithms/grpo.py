@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import optax
 
 from rlhfjax import core
-from rlhfjax.algorithms.online import Advantages, OnlineAlgorithm, ScoredBatch, make_online
-from rlhfjax.algorithms.online_config import OnlineConfig
-from rlhfjax.algorithms.rollouts import variance
+from rlhfjax.algorithms.online import OnlineAlgorithm, make_online
 from rlhfjax.core.groups import GROUP_ADVANTAGES, apply_group_advantages
+from rlhfjax.core.protocols import Policy
+from rlhfjax.core.sections import section
 from rlhfjax.errors import require, require_choice_or_function
+from rlhfjax.learning.config import OnlineConfig
+from rlhfjax.learning.learner import Advantages, ScoredBatch
+from rlhfjax.learning.rollouts import variance
 from rlhfjax.parallel.batch_axis import all_gather_rows, own_part
-from rlhfjax.protocols import Policy
-from rlhfjax.sections import section
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rlhfjax.algorithms.offline import (
+from rlhfjax.core import kto_loss, kto_reference_point, masked_mean
+from rlhfjax.core.loss_aux import statistics
+from rlhfjax.core.protocols import Params
+from rlhfjax.core.sections import section
+from rlhfjax.errors import UserError, require_not_negative, require_positive
+from rlhfjax.learning.offline import (
     Batch,
     Method,
     OfflineAlgorithm,
@@ -16,15 +21,10 @@ from rlhfjax.algorithms.offline import (
     batch_logprobs,
     make_offline,
 )
-from rlhfjax.algorithms.state import Metrics
-from rlhfjax.algorithms.update import Objective
-from rlhfjax.core import kto_loss, kto_reference_point, masked_mean
-from rlhfjax.core.loss_aux import statistics
-from rlhfjax.errors import UserError, require_not_negative, require_positive
+from rlhfjax.learning.state import Metrics
+from rlhfjax.learning.update import Objective
 from rlhfjax.models import Policy
 from rlhfjax.models.sequences import sequence_logprobs
-from rlhfjax.protocols import Params
-from rlhfjax.sections import section
 
 
 @dataclass(frozen=True, kw_only=True)

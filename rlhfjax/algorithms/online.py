@@ -1,67 +1,25 @@
-"""The step that PPO and GRPO share: sample, compare with the reference, estimate advantages, and update."""
+"""An online algorithm as its user holds it: the learner's step, and the sampler as pure functions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
 
-from rlhfjax import core
-from rlhfjax.algorithms.epochs import Epochs, Experience
-from rlhfjax.algorithms.kl_penalty import adapted_coef, are_equal, with_kl
-from rlhfjax.algorithms.moments import Moments
-from rlhfjax.algorithms.online_config import OnlineConfig
-from rlhfjax.algorithms.own_loops import extend_arguments, rollout_arguments
-from rlhfjax.algorithms.passes import Passes
-from rlhfjax.algorithms.rolling_out import Rollouts
-from rlhfjax.algorithms.rollouts import PerToken, Rollout, rollout_metrics
-from rlhfjax.algorithms.sampler import SHUFFLING_STREAM, step_key
-from rlhfjax.algorithms.state import Frozen, Metrics, OnlineState, initial_fields
-from rlhfjax.algorithms.values import ValueFunction
-from rlhfjax.core.masks import global_sum
+from rlhfjax.algorithms.own_loops import OwnLoop, extend_arguments, rollout_arguments
+from rlhfjax.core.protocols import Policy
 from rlhfjax.errors import names_function, require
-from rlhfjax.models.lora import check_adapter_is_read
-from rlhfjax.parallel.batch_axis import all_gather_rows, check_split, device_count
+from rlhfjax.learning.config import OnlineConfig
+from rlhfjax.learning.epochs import Epochs
+from rlhfjax.learning.learner import AdvantageFunction, Learner
+from rlhfjax.learning.passes import Passes
+from rlhfjax.learning.rollouts import Rollout
+from rlhfjax.learning.state import Frozen, Metrics
+from rlhfjax.learning.values import ValueFunction
 from rlhfjax.parallel.prepared import Prepared
-from rlhfjax.protocols import PackedFunction, Params, Policy
-
-
-class ScoredBatch(NamedTuple):
-    """What advantages are estimated from: one device's rows, `[B, T]`, with 0 under the mask."""
-
-    scores: jax.Array
-    """Less any length penalty. A response's one score lies on its last trained token."""
-    kl: jax.Array
-    """The penalised estimate. It is 0 if there is no reference, or if the KL is a term of the loss."""
-    kl_coef: jax.Array
-    values: Any
-    """None without a `ValueFunction`."""
-    mask: jax.Array
-    score_moments: Any
-    """The running `mean` and `std` of all responses' scores, this batch's included; None unless they are kept."""
-    axis_name: str | None
-    """Pass it to the functions of `rlhfjax`, so that their statistics are those of the global batch."""
-    rewards: jax.Array
-    """`[B]`, each response's score before any length penalty, even if all of its tokens are masked."""
-    length_penalties: jax.Array
-    """`[B]`, 0 or below."""
-    has_response: jax.Array
-    """`[B]`, false at a row that was dropped."""
-
-
-class Advantages(NamedTuple):
-    advantages: jax.Array
-    returns: jax.Array | None = None
-    """The targets of a `ValueFunction`."""
-    metrics: Metrics | None = None
-    """Scalars to log, which must be the same on every device."""
-
-
-AdvantageFunction = Callable[[ScoredBatch], jax.Array | Advantages]
 
 
 @dataclass(frozen=True)
@@ -80,12 +38,8 @@ class OnlineAlgorithm:
     """
     score: Any = None
     """(state, frozen, rollout) -> the rollout, with the logprobs and values that this state gives its tokens."""
-    _values: Any = None
-    """(state, frozen, responses) -> the values of a rollout; None without a value function."""
-    _measure: Any = None
+    measure: Any = None
     """(state, frozen, rollout) -> the reference pass, which needs no scores. `train_step` takes it after them."""
-    _refill: Any = None
-    """(state, frozen, rows, other rows, `[B]` indices into the other global batch or -1 to keep a row) -> rows."""
 
 
 def make_online(
@@ -131,148 +85,18 @@ def make_online(
         require(callable(source) or not names_function(source), f"Give `{name}` the function itself, not {source!r}.")
     passes = Passes(policy, config, reference, values, axis_name)
     optimizer = values.with_faster_head(optimizer) if values else optimizer
-    steps = _Steps(passes, Epochs(passes, optimizer), advantages, keep_score_moments)
-    jitted_step = jax.jit(steps.train_step, donate_argnums=0)
+    learner = Learner(passes, Epochs(passes, optimizer), advantages, keep_score_moments)
+    jitted_step, own_loop = jax.jit(learner.train_step, donate_argnums=0), OwnLoop(passes)
 
     def train_step(state: Any, frozen: Frozen, rollout: Rollout, scores: Any, *measured: Any) -> tuple[Any, Metrics]:
         return jitted_step(state, frozen, rollout, jnp.asarray(scores, jnp.float32), *measured)
 
-    rollouts, group = Rollouts(passes), config.responses_per_prompt if policy.repeat_cache else 1
     return OnlineAlgorithm(
-        init=steps.init,
-        rollout=Prepared(partial(rollout_arguments, group), jax.jit(rollouts.rollout)),
+        init=learner.init,
+        rollout=Prepared(partial(rollout_arguments, config.responses_per_prompt), jax.jit(own_loop.rollout)),
         train_step=train_step,
         axis_name=axis_name,
-        extend=Prepared(partial(extend_arguments, policy.vocab_size), jax.jit(rollouts.extend)),
-        score=jax.jit(rollouts.score),
-        _values=jax.jit(rollouts.values) if values else None,
-        _measure=jax.jit(steps.measure),
-        _refill=jax.jit(rollouts.refill),
+        extend=Prepared(partial(extend_arguments, policy.vocab_size), jax.jit(own_loop.extend)),
+        score=jax.jit(own_loop.score),
+        measure=jax.jit(learner.measure),
     )
-
-
-@dataclass(frozen=True, eq=False)
-class _Steps:
-    passes: Passes
-    epochs: Epochs
-    advantages: AdvantageFunction
-    keeps_score_moments: bool
-
-    def init(
-        self,
-        key: jax.Array,
-        params: Params,
-        base: Params = None,
-        *,
-        reference: Params = None,
-        critic: Params = None,
-        critic_base: Params = None,
-    ) -> tuple[OnlineState, Frozen]:
-        p = self.passes
-        require(
-            (reference is None) == (p.reference is None),
-            "Give `init` a reference's weights if, and only if, the algorithm was made with a `reference`.",
-        )
-        require(p.values or critic is None, "This algorithm has no value function, so it takes no critic.")
-        trained = {"model": params} | (p.values.initial_params(p.policy, critic) if p.values else {})
-        state = OnlineState(
-            **initial_fields(key, trained, self.epochs.optimizer),
-            kl_coef=jnp.float32(p.config.kl_coef),
-            score_moments=Moments.empty() if self.keeps_score_moments else None,
-        )
-        reference = params if reference is None and not p.config.no_reference else reference
-        return state, Frozen(reference=reference, base=base, critic_base=critic_base)
-
-    def train_step(
-        self, state: OnlineState, frozen: Frozen, rollout: Rollout, scores: jax.Array, measured: PerToken | None = None
-    ) -> tuple[OnlineState, Metrics]:
-        c, axis_name = self.passes.config, self.passes.axis_name
-        self._check(state, frozen, rollout, scores)
-        rollout = self.passes.completed(rollout)
-        mask, metrics, importance_weights = rollout.mask, {}, None
-
-        measured = self.measure(state, frozen, rollout) if measured is None else measured
-        measured = {name: jnp.where(mask, x, 0) for name, x in measured.items()}
-        if rollout.is_edited:
-            rollout = rollout.replace(logprobs=measured["logprob"], values=measured.get("values"))
-        if c.importance_cap is not None:
-            importance_weights = core.truncated_importance_weights(
-                measured["logprob"], rollout.logprobs, cap=c.importance_cap, mask=mask
-            )
-            metrics["importance_weight"] = core.masked_mean(importance_weights, mask, axis_name=axis_name)
-            rollout = rollout.replace(logprobs=measured["logprob"], values=measured.get("values"))
-        is_reference = self._is_reference(state, frozen)
-        if not c.no_reference:
-            measured = with_kl(c, rollout, measured, is_reference)
-            if c.token_kl:
-                metrics["token_kl"] = all_gather_rows(measured["kl"], axis_name)
-
-        on_tokens = rollout.on_tokens(scores)
-        rewards = jnp.where(rollout.lengths > 0, scores, 0) if scores.ndim == 1 else on_tokens.sum(-1)
-        metrics |= rollout_metrics(rollout, rewards, measured, axis_name) | {"kl_coef": state.kl_coef}
-        state, estimate = self._estimate(state, rollout, on_tokens, rewards, measured)
-        trained = rollout.replace(mask=mask & rollout.ended[:, None]) if c.mask_truncated else rollout
-        experience = Experience(
-            trained, estimate.advantages, estimate.returns, measured.get("ref_logprob"), importance_weights
-        )
-        with jax.named_scope("epochs"):
-            key = step_key(state, SHUFFLING_STREAM)
-            state, loss_metrics = self.epochs.run(key, state, frozen, experience, is_reference)
-
-        if not c.no_reference:
-            real_rows = global_sum(mask.any(-1), axis_name)
-            state = state.replace(kl_coef=adapted_coef(c, state.kl_coef, metrics["kl"], real_rows))
-        return state.replace(step=state.step + 1), (estimate.metrics or {}) | loss_metrics | metrics
-
-    def measure(self, state: OnlineState, frozen: Frozen, rollout: Rollout) -> PerToken:
-        with jax.named_scope("reference"):
-            return self.passes.measure(state.params, frozen, rollout)
-
-    def _check(self, state: OnlineState, frozen: Frozen, rollout: Rollout, scores: jax.Array) -> None:
-        policy, c, devices = self.passes.policy, self.passes.config, device_count(self.passes.axis_name)
-        chex.assert_equal_shape([rollout.mask, rollout.tokens])
-        require(
-            rollout.is_edited or c.importance_cap or not self.passes.values or rollout.values is not None,
-            "The rollout has logprobs but no values. Pass it through the algorithm's `score`, or set importance_cap.",
-        )
-        shapes = rollout.tokens.shape[:1], rollout.tokens.shape
-        require(scores.shape in shapes, f"Scores must have the shape {shapes[0]} or {shapes[1]}, not {scores.shape}.")
-        check_split(devices, batch=len(scores) * devices, minibatch=c.minibatch_size, microbatch=c.microbatch_size)
-        require(c.no_reference or frozen.reference is not None, "`frozen` holds no reference. Set no_reference=True.")
-        if frozen.base is not None and not isinstance(policy.hidden, PackedFunction):
-            row = jnp.zeros((1, 2), int), jnp.ones((1, 2), bool), jnp.ones(1, int), 1, None
-            check_adapter_is_read(lambda weights: policy.hidden(weights, *row), frozen.base, state.params["model"])
-
-    def _is_reference(self, state: OnlineState, frozen: Frozen) -> jax.Array:
-        """Whether the policy's distribution is still the reference's. A truncated one never is."""
-        c = self.passes.config
-        if c.no_reference or c.is_truncated or self.passes.reference:
-            return jnp.asarray(False)
-        return are_equal(state.params["model"], frozen.reference)
-
-    def _length_penalties(self, rollout: Rollout) -> jax.Array:
-        c, own_limits = self.passes.config, rollout.prompts.limits
-        penalties = -c.missing_eos_penalty * ~rollout.ended
-        if c.overlong_share:
-            limits = c.max_new_tokens if own_limits is None else jnp.clip(own_limits, 1, c.max_new_tokens)
-            penalties += core.soft_length_penalty(rollout.lengths, max_length=limits, buffer=c.overlong_share * limits)
-        return jnp.where(rollout.lengths > 0, penalties, 0)
-
-    def _estimate(
-        self, state: OnlineState, rollout: Rollout, scores: jax.Array, rewards: jax.Array, measured: PerToken
-    ) -> tuple[OnlineState, Advantages]:
-        p, mask, has_response = self.passes, rollout.mask, rollout.lengths > 0
-        penalties = self._length_penalties(rollout)
-        scores += rollout.on_tokens(penalties)
-        if state.score_moments is not None:
-            moments = state.score_moments.including(rewards + penalties, has_response, p.axis_name)
-            state = state.replace(score_moments=moments)
-        kl = jnp.zeros_like(scores) if p.config.no_reference or p.config.kl_in_loss else measured["kl"]
-        values = jnp.where(mask, rollout.values, 0) if p.values else None
-        per_row = rewards, penalties, has_response
-        batch = ScoredBatch(scores, kl, state.kl_coef, values, mask, state.score_moments, p.axis_name, *per_row)
-        found = self.advantages(batch)
-        estimate = Advantages(*found) if isinstance(found, tuple) else Advantages(found)
-        chex.assert_shape(estimate.advantages, mask.shape, custom_message="advantages")
-        require(not p.values or estimate.returns is not None, "A value function needs returns beside the advantages.")
-        return state, estimate._replace(advantages=jnp.where(mask, estimate.advantages, 0))

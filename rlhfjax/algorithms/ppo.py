@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import optax
 
 from rlhfjax import core
-from rlhfjax.algorithms.online import Advantages, OnlineAlgorithm, ScoredBatch, make_online
-from rlhfjax.algorithms.online_config import OnlineConfig
-from rlhfjax.algorithms.rollouts import variance
-from rlhfjax.algorithms.values import ValueFunction
+from rlhfjax.algorithms.online import OnlineAlgorithm, make_online
+from rlhfjax.core.protocols import Classifier, Policy
+from rlhfjax.core.sections import section
 from rlhfjax.errors import (
     UserError,
     error_and_place,
@@ -23,8 +22,10 @@ from rlhfjax.errors import (
     require_not_negative,
     require_positive,
 )
-from rlhfjax.protocols import Classifier, Policy
-from rlhfjax.sections import section
+from rlhfjax.learning.config import OnlineConfig
+from rlhfjax.learning.learner import Advantages, ScoredBatch
+from rlhfjax.learning.rollouts import variance
+from rlhfjax.learning.values import ValueFunction
 
 
 @dataclass(frozen=True, kw_only=True)

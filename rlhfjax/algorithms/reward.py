@@ -7,7 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rlhfjax.algorithms.offline import (
+from rlhfjax.core import bradley_terry_loss, masked_mean
+from rlhfjax.core.loss_aux import statistics
+from rlhfjax.core.protocols import Params
+from rlhfjax.core.sections import section
+from rlhfjax.errors import require_not_negative
+from rlhfjax.learning.offline import (
     Batch,
     Forward,
     Method,
@@ -16,14 +21,9 @@ from rlhfjax.algorithms.offline import (
     PerRow,
     make_offline,
 )
-from rlhfjax.algorithms.update import Objective
-from rlhfjax.core import bradley_terry_loss, masked_mean
-from rlhfjax.core.loss_aux import statistics
-from rlhfjax.errors import require_not_negative
+from rlhfjax.learning.update import Objective
 from rlhfjax.models import Classifier
 from rlhfjax.models.sequences import routed_scores
-from rlhfjax.protocols import Params
-from rlhfjax.sections import section
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rlhfjax.algorithms.offline import (
+from rlhfjax.core.masks import global_sum
+from rlhfjax.core.sections import section
+from rlhfjax.learning.offline import (
     Method,
     OfflineAlgorithm,
     OfflineConfig,
@@ -15,10 +17,8 @@ from rlhfjax.algorithms.offline import (
     batch_logprobs,
     make_offline,
 )
-from rlhfjax.algorithms.update import Objective
-from rlhfjax.core.masks import global_sum
+from rlhfjax.learning.update import Objective
 from rlhfjax.models import Policy
-from rlhfjax.sections import section
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,7 @@ from rlhfjax import training
 from rlhfjax.cli.demo import DemoSettings, run_demo
 from rlhfjax.cli.flags import parse
 from rlhfjax.cli.plan import run_plan
+from rlhfjax.core.sections import section
 from rlhfjax.data.reading.columns import ChatOptions, DataOptions
 from rlhfjax.errors import flag, require
 from rlhfjax.recipes import RECIPES
@@ -24,7 +25,6 @@ from rlhfjax.runs.generate import Generator
 from rlhfjax.runs.generate_file import GenerateFileSettings, generate_file
 from rlhfjax.runs.loop import run
 from rlhfjax.runs.machine import explaining_out_of_memory
-from rlhfjax.sections import section
 
 
 @dataclass(frozen=True, kw_only=True)

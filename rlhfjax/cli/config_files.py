@@ -11,12 +11,12 @@ import yaml
 
 from rlhfjax.cli.trl_options import translate
 from rlhfjax.errors import UserError, flag, require
-from rlhfjax.locations import Location, is_same_place, locate
 from rlhfjax.parallel.hosts import HostOptions
 from rlhfjax.recipes.presets import PRESET_SETTINGS
 from rlhfjax.reports.logs import CONFIG
 from rlhfjax.runs.branches import check_command, parent_folder
 from rlhfjax.runs.migration import migrated, open_run
+from rlhfjax.storage.locations import Location, is_same_place, locate
 
 
 def _read(path: Location, overridden: set[str]) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 
 from rlhfjax.cli.config_files import branch_flags, file_flags
 from rlhfjax.errors import flag, require
-from rlhfjax.generation import Sampling, refuse_unreplayable
-from rlhfjax.locations import locate
 from rlhfjax.recipes.settings import RunSettings
 from rlhfjax.rewards.options import RewardOptions
 from rlhfjax.runs.evaluation.settings import EvalSettings
+from rlhfjax.sampling.settings import Sampling, refuse_unreplayable
+from rlhfjax.storage.locations import locate
 
 Settings = TypeVar("Settings")
 _REPEATABLE = {"reward": RewardOptions, "model": EvalSettings}

@@ -11,11 +11,12 @@ from rlhfjax.data.reading.sources import Source
 from rlhfjax.errors import UserError, require
 from rlhfjax.parallel import make_mesh
 from rlhfjax.plan.chips import chip_of
-from rlhfjax.plan.lengths import Lengths, read_lengths, with_usual_lengths
+from rlhfjax.plan.lengths import Lengths, model_positions, read_lengths, with_usual_lengths
 from rlhfjax.plan.measure import Plan, make_plan, with_mean_times
 from rlhfjax.plan.pods import pod
 from rlhfjax.plan.proposals import Proposer, as_flags
 from rlhfjax.recipes import RECIPES
+from rlhfjax.recipes.offline import check_max_length
 from rlhfjax.reports.console import complain
 from rlhfjax.runs.saved_models import SavedModel, with_adapter_rank, without_checkpoints
 
@@ -48,6 +49,7 @@ def run_plan(flags: list[str]) -> int:
     kind = dataclass(frozen=True, kw_only=True)(kind)
     settings: Any = parse(kind, f"plan {flags[0]}", flags[1:])
     settings = without_checkpoints(with_adapter_rank(settings, SavedModel(settings.model)))
+    check_max_length(getattr(settings, "max_length", None), model_positions(settings.model))
     plan = _plan(settings)
     print(json.dumps(plan, indent=2) if settings.json else plan_table(plan))
     return 0 if plan["fits"] else 1

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 
 from rlhfjax.errors import UserError, flag
-from rlhfjax.generation.sampling import UNREPLAYABLE
-from rlhfjax.locations import Location
 from rlhfjax.recipes.presets import KL_SETTINGS
 from rlhfjax.reports.console import complain
+from rlhfjax.sampling.settings import UNREPLAYABLE
+from rlhfjax.storage.locations import Location
 
 Values = dict[str, Any]
 

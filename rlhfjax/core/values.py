@@ -48,3 +48,8 @@ def ppo_value_loss(
 
     mean = partial(masked_mean, mask=mask, axis_name=axis_name)
     return mean(losses), ValueLossAux(unreduced=losses, count=global_sum(mask, axis_name), clipfrac=mean(is_clipped))
+
+
+def head_values(head: dict[str, jax.Array], hidden: jax.Array) -> jax.Array:
+    """Of a linear value head, with every bit of its inputs."""
+    return jnp.matmul(hidden, head["kernel"], precision="highest") + head["bias"]

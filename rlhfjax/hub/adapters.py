@@ -11,13 +11,13 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from safetensors.numpy import save_file
 
+from rlhfjax.core.protocols import Params
 from rlhfjax.errors import UserError, reading, require
 from rlhfjax.hub.architectures import Architecture
 from rlhfjax.hub.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_STORAGE, Checkpoint
 from rlhfjax.hub.tensors import Tensor
 from rlhfjax.models.lora import HEAD_MODULES, Path, adapter_of, block_matrices
 from rlhfjax.parallel.sharding import EXPERT_MODULES
-from rlhfjax.protocols import Params
 
 PREFIX = "base_model.model."
 # Any option beyond these must be off, so that one which a later PEFT adds is refused too.

@@ -18,6 +18,7 @@ from jax.experimental.multihost_utils import process_allgather
 from safetensors import SafetensorError
 from safetensors.numpy import save, save_file
 
+from rlhfjax.core.protocols import Params
 from rlhfjax.errors import require
 from rlhfjax.hub.adapters import write_adapter
 from rlhfjax.hub.architectures import Architecture, architecture_of
@@ -25,11 +26,10 @@ from rlhfjax.hub.files import ADAPTER_CONFIG, WEIGHTS, WEIGHTS_INDEX
 from rlhfjax.hub.load import Pretrained
 from rlhfjax.hub.metadata import write_config, write_tokenizer
 from rlhfjax.hub.weights import WeightReader
-from rlhfjax.locations import Location, locate, write_file
 from rlhfjax.models import Policy
 from rlhfjax.models.lora import adapter_of, block_matrices, merged_kernel, overlay
 from rlhfjax.parallel.sharding import EXPERT_MODULES
-from rlhfjax.protocols import Params
+from rlhfjax.storage.locations import Location, locate, write_file
 
 VALUE_HEAD = "value_head.safetensors"
 SHARD_BYTES = 2**31

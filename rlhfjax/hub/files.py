@@ -12,8 +12,8 @@ from huggingface_hub.utils import disable_progress_bars
 
 from rlhfjax.errors import UserError, reading, require
 from rlhfjax.hub.tensors import Tensor, tensors_in
-from rlhfjax.hub_errors import hub_failure
-from rlhfjax.locations import Location, as_os_error, is_address, local_copy, locate, names_in
+from rlhfjax.storage.hub_errors import hub_failure
+from rlhfjax.storage.locations import Location, as_os_error, is_address, local_copy, locate, names_in
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

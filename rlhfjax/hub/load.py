@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from rlhfjax.core.protocols import Params
 from rlhfjax.errors import UserError, require
 from rlhfjax.hub.architectures import ARCHITECTURES
 from rlhfjax.hub.source import Source
 from rlhfjax.hub.weights import Storage
 from rlhfjax.models import Classifier, Policy
 from rlhfjax.models.networks.layers import RematPolicy
-from rlhfjax.protocols import Params
 
 Network = TypeVar("Network", Policy, Classifier)
 

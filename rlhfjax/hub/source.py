@@ -12,6 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 from transformers import AutoConfig, AutoTokenizer
 
+from rlhfjax.core.protocols import Params
 from rlhfjax.errors import reading, require
 from rlhfjax.hub.adapters import Adapter
 from rlhfjax.hub.architectures import ARCHITECTURES, architecture_of
@@ -21,7 +22,6 @@ from rlhfjax.hub.weights import Storage, WeightReader, stored_shapes
 from rlhfjax.models import place_weights
 from rlhfjax.models.lora import HEAD_MODULES
 from rlhfjax.models.networks.layers import INITIAL_WEIGHTS
-from rlhfjax.protocols import Params
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
 GEMMA_IMAGE_TOKEN = "<image_soft_token>"

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from upath import UPath
 
 from rlhfjax.errors import reading
-from rlhfjax.locations import Location
+from rlhfjax.storage.locations import Location
 
 FLOAT_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 OTHER_TYPES = {"I64": np.int64, "I32": np.int32, "I8": np.int8, "U8": np.uint8, "BOOL": np.bool_}

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from rlhfjax.core.protocols import Params
 from rlhfjax.errors import require
 from rlhfjax.models.quantization import dequantize
-from rlhfjax.protocols import Params
 
 HEAD_MODULES = ("pooler", "pooler_norm", "score")
 Path = tuple[str, ...]

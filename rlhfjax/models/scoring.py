@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from rlhfjax.core.protocols import Budget, PackedFunction, Params, Policy, SharedBudget, router_of
 from rlhfjax.models.experts.router import RouterUsage
 from rlhfjax.parallel.sharding import platform, tensor_size
 from rlhfjax.parallel.shards import largest_if_tensor
-from rlhfjax.protocols import Budget, PackedFunction, Params, Policy, SharedBudget, router_of
 
 LOGITS_PER_CHUNK = 2**25
 """On a CPU: 128 MiB. A single chunk is kept for the backward pass, and several are each computed again."""

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import struct
 
 from rlhfjax.core import token_logprobs
+from rlhfjax.core.protocols import Budget, Classifier, PackedFunction, Params, Policy, SharedBudget, router_of
 from rlhfjax.errors import require
 from rlhfjax.models.experts.router import RouterUsage
 from rlhfjax.models.scoring import hidden_before, map_chunks
-from rlhfjax.protocols import Budget, Classifier, PackedFunction, Params, Policy, SharedBudget, router_of
 
 
 class Sequences(struct.PyTreeNode):

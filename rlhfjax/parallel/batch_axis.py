@@ -29,6 +29,11 @@ def own_part(x: jax.Array, axis_name: str | None) -> jax.Array:
     return jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(axis_name) * size, size, -1)
 
 
+def row_numbers(rows: Rows, axis_name: str | None) -> jax.Array:
+    """The places of this device's rows in the global batch."""
+    return own_part(jax.numpy.arange(row_count(rows) * device_count(axis_name)), axis_name)
+
+
 def check_split(devices: int, **sizes: int | None) -> None:
     """Checks that each of the nested sizes, largest first, is a multiple of the next and of the devices."""
     given = [(f"--{name}-size {size}", size) for name, size in sizes.items() if size is not None]

@@ -8,13 +8,13 @@ import chex
 import jax
 import numpy as np
 from jax.experimental import checkify
+from jax.sharding import Mesh
 
 from rlhfjax.errors import UserError, first_line, require
 from rlhfjax.parallel.hosts import all_gather_hosts
 from rlhfjax.parallel.mesh import make_mesh, mesh_algorithm
 from rlhfjax.parallel.pmap import pmap_algorithm
 from rlhfjax.parallel.rows import flat_mesh, own_rows
-from rlhfjax.parallel.samplers import mesh_sampler, pmap_sampler
 
 Algorithm = TypeVar("Algorithm", bound=Any)
 
@@ -46,12 +46,12 @@ class Devices:
             algorithm = dataclasses.replace(algorithm, train_step=_checked(algorithm.train_step))
         return algorithm
 
-    def sampler(self, make: Callable[[str | None], Algorithm]) -> Algorithm:
-        if self.mesh is None:
-            return make(None)
-        if self.is_sharded:
-            return mesh_sampler(make(None), self.mesh)
-        return pmap_sampler(make(self.mesh.axis_names[0]), self.mesh)
+    @property
+    def sampling_mesh(self) -> Mesh | None:
+        """The sampler knows one kind of layout. To it, pmap's is a mesh of data alone."""
+        if self.mesh is None or self.is_sharded:
+            return self.mesh
+        return Mesh(self.mesh.devices.reshape(-1, 1, 1), ("data", "fsdp", "tensor"))
 
 
 def _checked(train_step: Callable[..., Any]) -> Callable[..., Any]:

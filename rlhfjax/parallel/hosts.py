@@ -75,15 +75,19 @@ def all_gather_hosts(rows: Any) -> Any:
     return rows if jax.process_count() == 1 else process_allgather(rows, tiled=True)
 
 
-def all_gather_texts(text: str) -> list[str]:
+def all_gather_bytes(data: bytes) -> list[bytes]:
     if jax.process_count() == 1:
-        return [text]
-    data = text.encode(errors="replace")
-    longest = int(all_gather_hosts(np.array([len(data)])).max())
-    if not longest:
-        return [""] * jax.process_count()
-    padded = np.frombuffer(data.ljust(longest + -longest % MESSAGE_BYTES, b"\0"), np.uint8)  # few shapes compile
-    return [row.tobytes().rstrip(b"\0").decode(errors="ignore") for row in all_gather_hosts(padded[None])]
+        return [data]
+    lengths = all_gather_hosts(np.array([len(data)])).tolist()
+    if not any(lengths):
+        return [b""] * len(lengths)
+    size = max(1 << (max(lengths) - 1).bit_length(), MESSAGE_BYTES)  # few shapes compile
+    rows = all_gather_hosts(np.frombuffer(data.ljust(size), np.uint8)[None])
+    return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
+
+
+def all_gather_texts(text: str) -> list[str]:
+    return [data.decode(errors="surrogatepass") for data in all_gather_bytes(text.encode(errors="surrogatepass"))]
 
 
 def from_leader(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, wraps
 from typing import Any, TypeVar
 
 import jax
@@ -92,9 +92,10 @@ def state_shardings(state: Any, mesh: Mesh, params: Any, base: Any = None, *, cr
 
 
 def jit_on(function: Callable[..., Any], mesh: Mesh, **options: Any) -> Any:
-    def traced(*arguments: Any) -> Any:
+    @wraps(function)
+    def traced(*arguments: Any, **keywords: Any) -> Any:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            return function(*arguments)
+            return function(*arguments, **keywords)
 
     for_platform = {"tpu": TPU_OPTIONS, "cpu": CPU_OPTIONS}.get(mesh.devices.flat[0].platform)
     return jax.jit(traced, compiler_options=for_platform, **options)

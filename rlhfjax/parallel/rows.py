@@ -69,6 +69,7 @@ def to_host(rows: Any) -> Any:
     def one(x: Any) -> np.ndarray:
         if not isinstance(x, jax.Array) or x.is_fully_addressable:
             return np.asarray(x)
-        return np.concatenate([shard.data for shard in sorted(x.addressable_shards, key=lambda s: s.index[0].start)])
+        parts = {shard.index[0].start or 0: shard.data for shard in x.addressable_shards}  # replicas count once
+        return np.concatenate([parts[start] for start in sorted(parts)])
 
     return jax.tree.map(one, rows)

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from rlhfjax.core.protocols import Params
 from rlhfjax.errors import require
-from rlhfjax.protocols import Params
 
 Axes = tuple[str | None, ...]
 Rules = Mapping[str, str]

@@ -12,9 +12,9 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
+from rlhfjax.core.protocols import PackedFunction, Params
 from rlhfjax.errors import require
 from rlhfjax.parallel.sharding import is_block_matrix, tensor_size, weight_specs
-from rlhfjax.protocols import PackedFunction, Params
 
 ROW_AXES = ("data", "fsdp", "expert")
 """Only a mesh that asks for the last has it."""
@@ -127,11 +127,35 @@ def _usable(weights: Params, specs: Any, network: Any) -> Params:
     return jax.tree.map_with_path(usable, weights, specs)
 
 
-def by_shard(function: Callable[[Params, Rows], Rows], weights: Params, rows: Rows, network: Any = None) -> Rows:
+def _gathered_specs(weights: Params) -> Any:
+    def without_fsdp(spec: PartitionSpec) -> PartitionSpec:
+        return PartitionSpec(*(None if entry == "fsdp" else entry for entry in spec))
+
+    return jax.tree.map(without_fsdp, weight_specs(weights))
+
+
+def gathered(weights: Params) -> Params:
+    """All-gathered over fsdp, for many calls of `by_shard`. A weight that is not spread over it stays as it is."""
+    if shard_count() == 1:
+        return weights
+
+    def one(x: jax.Array, spec: PartitionSpec, whole: PartitionSpec) -> jax.Array:
+        return jax.lax.with_sharding_constraint(x, whole) if _is_over_fsdp(spec) else x
+
+    return jax.tree.map(one, weights, weight_specs(weights), _gathered_specs(weights))
+
+
+def by_shard(
+    function: Callable[[Params, Rows], Rows],
+    weights: Params,
+    rows: Rows,
+    network: Any = None,
+    is_gathered: bool = False,
+) -> Rows:
     """`function(weights, rows)` on each shard's rows. `network` is the function that will run the blocks."""
     if shard_count() == 1:
         return function(weights, rows)
-    specs = weight_specs(weights)
+    specs = _gathered_specs(weights) if is_gathered else weight_specs(weights)
 
     def on_shard(weights: Params, rows: Rows) -> Rows:
         return function(_usable(weights, specs, network), rows)

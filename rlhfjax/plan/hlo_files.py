@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rlhfjax.errors import UserError, first_line
-from rlhfjax.locations import check_replaceable
+from rlhfjax.storage.locations import check_replaceable
 
 
 def hlo_path(prefix: str | Path, phase: str) -> Path:

@@ -7,9 +7,9 @@ import jax
 
 from rlhfjax.hub.export import SHARD_BYTES
 from rlhfjax.hub.source import Source
-from rlhfjax.locations import is_address
 from rlhfjax.plan.programs import Programs, bytes_per_chip
 from rlhfjax.recipes.settings import RunSettings
+from rlhfjax.storage.locations import is_address
 
 CHIPS_PER_HOST, MOST_CHIPS_ON_ONE_HOST = 4, {"v5e": 8, "v6e": 8}
 USABLE_BOOT_DISK = 80 * 2**30

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
+from rlhfjax.core.sections import section
 from rlhfjax.data.reading.columns import DataOptions
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.table import Table, prepare
@@ -16,8 +17,7 @@ from rlhfjax.recipes.defaults import RESPONSE_TOKENS, response_tokens, uses_chat
 from rlhfjax.recipes.offline import OfflineRecipe
 from rlhfjax.recipes.online import OnlineSettings
 from rlhfjax.reports.console import complain, say
-from rlhfjax.rewards.episodes import World
-from rlhfjax.sections import section
+from rlhfjax.tasks.episodes import Toolbox
 
 
 class Lengths(NamedTuple):
@@ -44,10 +44,14 @@ def with_width(settings: Any, tokens: int) -> Any:
     return dataclasses.replace(settings, max_length=max(tokens, 2))
 
 
+def model_positions(name: Any) -> int:
+    source = Source(name)
+    return int(source.architecture.config(source.config).max_positions)
+
+
 def with_usual_lengths(s: Any) -> Any:
     """Where neither a flag nor the data gives them."""
-    source = Source(s.model)
-    positions = source.architecture.config(source.config).max_positions
+    positions = model_positions(s.model)
     if not isinstance(s, OnlineSettings):
         return with_width(s, s.max_length or min(2 * RESPONSE_TOKENS, positions))
     prompt = s.max_prompt_tokens or min(RESPONSE_TOKENS, positions // 2, max(positions - (s.max_new_tokens or 0), 1))
@@ -66,10 +70,10 @@ def read_lengths(s: Any) -> Lengths:
     s = dataclasses.replace(s, chat=uses_chat(s, tokenizer, source.eos_tokens(tokenizer)))
     renderer = Renderer.for_data(tokenizer, s)
     if isinstance(s, OnlineSettings):
-        encoder = s.prompt_encoder(tokenizer, renderer, World(s, complain).schemas if s.has_episodes else [])
+        encoder = s.prompt_encoder(tokenizer, renderer, Toolbox(s, complain).schemas if s.has_episodes else [])
     else:
         assert isinstance(recipe, OfflineRecipe)
-        limit = s.longest_sequence(source.architecture.config(source.config).max_positions)
+        limit = s.longest_sequence(model_positions(s.model))
         encoder = recipe.encoder(s, tokenizer, renderer, limit)
     table = prepare(s.data, encoder, section(s, DataOptions))
     say(table.summary)

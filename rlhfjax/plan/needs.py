@@ -115,7 +115,7 @@ class ModelCounts:
             live += token_bytes * (own_prompts * prompt + own_rows * response)
             unshared += token_bytes * own_rows * (prompt + response)
         return DecodeNeeds(
-            steps=waves * (rows.response - 1),  # the first token comes from the prefill
+            steps=waves * rows.response,
             weight_bytes=weights * jnp.dtype(self.config.dtype).itemsize / tensor,
             live_cache_bytes=float(live.mean()),
             unshared_live_cache_bytes=float(unshared.mean()),

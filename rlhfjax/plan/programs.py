@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from rlhfjax.algorithms import Batch, ValueFunction
-from rlhfjax.algorithms.passes import Passes
+from rlhfjax.core.protocols import Params
 from rlhfjax.errors import UserError
-from rlhfjax.generation import Prompts, check_fits
 from rlhfjax.hub import Pretrained
 from rlhfjax.hub.source import Source
 from rlhfjax.hub.weights import Storage
+from rlhfjax.learning.passes import Passes
 from rlhfjax.models import Classifier, Sequences, init_lora
 from rlhfjax.parallel.mesh import on_mesh, state_shardings
 from rlhfjax.parallel.rows import row_sharding
@@ -24,7 +24,6 @@ from rlhfjax.parallel.sharding import weight_shardings
 from rlhfjax.plan.lengths import with_usual_lengths
 from rlhfjax.plan.needs import DecodeNeeds, ModelCounts, Rows, UpdateNeeds
 from rlhfjax.plan.turns import offline_turns, online_turns, packed_keys, waves
-from rlhfjax.protocols import Params
 from rlhfjax.recipes import RECIPES
 from rlhfjax.recipes.loading import Loader, init_arguments, network_of
 from rlhfjax.recipes.offline import OfflineSettings
@@ -33,6 +32,8 @@ from rlhfjax.recipes.optimizer import make_optimizer, make_schedule
 from rlhfjax.recipes.recipe import with_functions
 from rlhfjax.rewards.classifier import rows_per_device, sharded_scorer, widths
 from rlhfjax.rewards.options import is_function
+from rlhfjax.sampling.settings import check_fits
+from rlhfjax.sampling.trajectories import Prompts
 
 
 @dataclass

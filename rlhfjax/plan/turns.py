@@ -8,20 +8,20 @@ import numpy as np
 from jax.scipy.stats import binom
 from jax.sharding import Mesh
 
-from rlhfjax.algorithms.packing import PackPlan
-from rlhfjax.algorithms.passes import Passes
-from rlhfjax.generation.cache import columns_per_read, whole_blocks
-from rlhfjax.generation.token_loop import admission
+from rlhfjax.core.protocols import Router
+from rlhfjax.learning.packing import PackPlan
+from rlhfjax.learning.passes import Passes
 from rlhfjax.models.attention import blockwise, splash
 from rlhfjax.models.attention.blocks import BlockMask
 from rlhfjax.models.attention.cached import block_loop
+from rlhfjax.models.cache import columns_per_read, whole_blocks
 from rlhfjax.models.experts.products import tile_size
 from rlhfjax.models.layout import Layout
 from rlhfjax.models.networks.stacks import LayerKind
 from rlhfjax.models.scoring import chunk_shape
 from rlhfjax.plan.needs import ModelCounts
-from rlhfjax.protocols import Router
 from rlhfjax.recipes.online import OnlineSettings
+from rlhfjax.sampling.slots import Capacity
 
 
 def row_shards(mesh: Mesh) -> int:
@@ -36,19 +36,15 @@ def waves(s: OnlineSettings) -> int:
 def online_turns(s: OnlineSettings, passes: Passes, counts: ModelCounts, mesh: Mesh) -> dict[str, float]:
     """By the `jax.named_scope` directly around each loop. One under "epochs/" holds within that loop."""
     shards, prompt, response, group = row_shards(mesh), s.prompt_limit, s.max_new_tokens, s.responses_per_prompt
-    rows, minibatch, admissions = s.batch_size // shards, s.minibatch_size or s.batch_size, 1
-    slots, prompts = rows, rows // math.gcd(group, rows)
-    if s.rollout_slots and waves(s) > 1:
-        slots = s.rollout_slots // shards
-        _, admitted, prompts = admission(rows, group, slots)
-        admissions = rows // admitted
+    rows, minibatch = s.batch_size // shards, s.minibatch_size or s.batch_size
+    slots, prompts, sharing, prefilled = Capacity.of(rows, group, s.rollout_slots and s.rollout_slots // shards, prompt)
 
     def blocks(kind: LayerKind, filled: np.ndarray, columns: int, holders: int) -> float:
         columns, column_bytes = min(columns, kind.window or columns), holders * counts.token_bytes(kind)
         return np.ceil(filled / columns_per_read(whole_blocks(columns), column_bytes, counts.query_width(kind))).mean()
 
     turns = {
-        "decode": (response - 1) * waves(s) / admissions,
+        "decode": response * waves(s) * prefilled * sharing / rows,
         "drain": 0,
         "epochs": s.ppo_epochs * s.batch_size // minibatch,
         "attention_blocks": (prompt + response) / 2 / blockwise.BLOCK + 1,
@@ -56,11 +52,11 @@ def online_turns(s: OnlineSettings, passes: Passes, counts: ModelCounts, mesh: M
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         for kind in set(counts.kinds):
             window = kind.window or prompt + response
-            stored = np.minimum(np.arange(max(response - 1, 1)), window)
+            stored = np.minimum(np.arange(response), window)
             seen = np.clip(window - 1 - stored, 0, prompt)
             turns[block_loop("prompt", kind.window)] = blocks(kind, seen, prompt, prompts)
             turns[block_loop("response", kind.window)] = blocks(kind, stored, response, slots)
-        turns |= expert_turns(counts.router, mesh, prompts * prompt) | expert_turns(
+        turns |= expert_turns(counts.router, mesh, prefilled * prompt) | expert_turns(
             counts.router, mesh, slots, "decode/"
         )
         for loop, (plan, _) in _pack_plans(s, passes, mesh).items():
@@ -68,6 +64,11 @@ def online_turns(s: OnlineSettings, passes: Passes, counts: ModelCounts, mesh: M
             turns[f"{scope}packs"] = plan.most_packs
             turns[f"{scope}logit_chunks"] = math.ceil(plan.full_rows * response / chunk)
             turns |= expert_turns(counts.router, mesh, plan.shapes[-1].tokens, scope or "packs/")
+        stride = passes.exact_kl_stride(s.batch_size, response)
+        exact = passes.plan(prompt, response, s.batch_size, True, stride)
+        turns["exact_packs"] = math.ceil(exact.most_packs / stride)
+        turns["exact_packs/logit_chunks"] = chunk_shape(exact.full_rows * response, passes.policy.vocab_size)[0]
+        turns |= expert_turns(counts.router, mesh, exact.shapes[-1].tokens, "exact_packs/")
     return {name: float(count) for name, count in turns.items()}
 
 

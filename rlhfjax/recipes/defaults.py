@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from rlhfjax.core.protocols import Policy
 from rlhfjax.data.reading.columns import ChatOptions
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.errors import require
 from rlhfjax.hub import Pretrained
-from rlhfjax.protocols import Policy
 
 RESPONSE_TOKENS, EPISODE_TOKENS = 512, 2048
 LEAST_SHARE_OF_CONTEXT = 1 / 16

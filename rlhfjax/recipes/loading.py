@@ -8,13 +8,13 @@ from typing import Any, Literal, NamedTuple
 import jax
 from jax.sharding import Mesh
 
+from rlhfjax.core.protocols import Params
 from rlhfjax.data.tokenizing.tokens import feeds_encoder
 from rlhfjax.errors import UserError, require, require_not_negative
 from rlhfjax.hub import Pretrained, load_classifier, load_policy
 from rlhfjax.hub.weights import Storage
 from rlhfjax.models.networks.layers import RematPolicy
 from rlhfjax.models.quantization import Quantization
-from rlhfjax.protocols import Params
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rlhfjax.algorithms.offline import OfflineConfig
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.table import Table
-from rlhfjax.errors import require_positive
+from rlhfjax.errors import require, require_positive
+from rlhfjax.learning.offline import OfflineConfig
 from rlhfjax.recipes.loading import policy_alone
 from rlhfjax.recipes.recipe import Recipe
 from rlhfjax.recipes.settings import RunSettings
@@ -33,6 +33,11 @@ class OfflineSettings(OfflineConfig, RunSettings):
 
     def longest_sequence(self, positions: int) -> int:
         return min(self.max_length or positions, positions)
+
+
+def check_max_length(asked: int | None, positions: int) -> None:
+    """For a limit that is given now. One that a run recorded may lie past the context, which then applies."""
+    require((asked or 0) <= positions, f"--max-length {asked} passes the model's {positions} positions.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,50 +1,23 @@
 """What the recipes of PPO and GRPO share."""
 
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from rlhfjax.algorithms import OnlineConfig
-from rlhfjax.algorithms.online_config import check_slots
-from rlhfjax.data.reading.columns import DataOptions
-from rlhfjax.data.tokenizing.prompts import KeepPrompt, PromptEncoder
-from rlhfjax.data.tokenizing.rendering import Renderer
+from rlhfjax.core.sections import section
 from rlhfjax.errors import flag, require, require_between, require_not_negative, require_positive
-from rlhfjax.generation import Sampling
+from rlhfjax.learning.config import check_slots
 from rlhfjax.parallel.batch_axis import check_split
 from rlhfjax.recipes.defaults import EPISODE_TOKENS, RESPONSE_TOKENS
 from rlhfjax.recipes.loading import Loader, Models, policy_alone
 from rlhfjax.recipes.recipe import Recipe
 from rlhfjax.recipes.self_check import check_rollout
 from rlhfjax.recipes.settings import RunSettings
-from rlhfjax.rewards.options import EpisodeOptions, RewardOptions
-from rlhfjax.sections import section
+from rlhfjax.sampling.settings import Sampling
+from rlhfjax.tasks.options import TaskOptions
 
 SAMPLING_OF_EVALUATION = ("temperature", "top_p", "top_k", "max_new_tokens")
-
-
-@dataclass(frozen=True, kw_only=True)
-class TaskOptions(EpisodeOptions, RewardOptions, DataOptions):
-    """What a policy is asked, and how its answers are scored."""
-
-    max_prompt_tokens: int | None = None
-    """Cut longer prompts to this many tokens; none cuts no prompt."""
-    keep_prompt: KeepPrompt = "auto"
-    """Which end of a long prompt stays. auto keeps the start for T5 or a column named text, and otherwise the end."""
-
-    def __post_init__(self) -> None:
-        EpisodeOptions.__post_init__(self)
-        RewardOptions.__post_init__(self)
-        require_positive(self, "max_prompt_tokens")
-
-    @property
-    def prompt_limit(self) -> int:
-        return self.max_prompt_tokens or sys.maxsize
-
-    def prompt_encoder(self, tokenizer: Any, renderer: Renderer, tool_schemas: list[Any]) -> PromptEncoder:
-        chat, options = bool(tool_schemas), {"tools": tool_schemas} if tool_schemas else {}
-        return PromptEncoder(tokenizer, renderer, self.prompt_limit, self.keep_prompt, chat, options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +60,6 @@ class OnlineSettings(EvalSampling, OnlineConfig, TaskOptions, RunSettings):
         OnlineConfig.__post_init__(self)
         TaskOptions.__post_init__(self)
         RunSettings.__post_init__(self)
-        require(not (self.has_episodes and self.rollout_slots), "An episode keeps its slot. Leave out --rollout-slots.")
         require_between(self, 1, self.max_new_tokens or float("inf"), "shortest_limit")
         require(not (self.reference and self.no_reference), "--reference and --no-reference exclude each other.")
         require(not self.distils or self.kl_coef, "Distillation needs a --kl-coef above 0.")

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from rlhfjax.core.protocols import Params
 from rlhfjax.errors import UserError, require, require_not_negative
-from rlhfjax.protocols import Params
 
 UNDECAYED = ("bias", "scale", "_distances.embedding")
 """By name, since a stack of layers gives a norm two axes. T5's table of distances is a bias."""

@@ -8,10 +8,10 @@ import optax
 
 from rlhfjax.algorithms import PPOConfig, make_ppo
 from rlhfjax.algorithms.online import OnlineAlgorithm
+from rlhfjax.core.sections import section
 from rlhfjax.hub.source import Source
 from rlhfjax.recipes.loading import Loader, Models, network_of
 from rlhfjax.recipes.online import OnlineRecipe, OnlineSettings, policy_and_reference
-from rlhfjax.sections import section
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from rlhfjax.core.sections import section
 from rlhfjax.data.reading.columns import DataOptions
 from rlhfjax.data.reading.sources import Source
 from rlhfjax.errors import require, require_between, require_not_negative, require_positive
@@ -13,7 +14,6 @@ from rlhfjax.parallel.hosts import HostOptions
 from rlhfjax.recipes.best import Best
 from rlhfjax.recipes.loading import ModelOptions
 from rlhfjax.recipes.optimizer import OptimizerOptions
-from rlhfjax.sections import section
 
 
 @dataclass(frozen=True, kw_only=True)

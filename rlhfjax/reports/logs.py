@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhfjax.errors import UserError, first_line, reading, require
-from rlhfjax.locations import Location
+from rlhfjax.storage.locations import Location
 
 Line = dict[str, Any]
 Lines = list[Line]

@@ -11,13 +11,13 @@ from typing import Any
 import jinja2
 
 from rlhfjax.errors import UserError, first_line, reading, require
-from rlhfjax.locations import Location, check_replaceable, locate, names_in, write_file
 from rlhfjax.reports import charts
 from rlhfjax.reports.console import printable
 from rlhfjax.reports.diagnoses import diagnose
 from rlhfjax.reports.held_out import before_and_after, from_baseline
 from rlhfjax.reports.logs import METRICS, SAMPLES, Line, Lines, each_line, lines_from_end, read_config, read_log
 from rlhfjax.reports.noise import remove_noise, rounding_noise
+from rlhfjax.storage.locations import Location, check_replaceable, locate, names_in, write_file
 
 MARK = b"""content="default-src 'none'; style-src 'unsafe-inline'">\n<title>"""
 """What every report starts with."""

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from rlhfjax.core.protocols import Params
 from rlhfjax.data.reading.cells import Content
 from rlhfjax.data.tokenizing.reward_text import REWARD_TEXT_KEY, RewardFormat, RewardText, check_reward_text
 from rlhfjax.data.tokenizing.tokens import keep_end, pad, special_counts
@@ -20,7 +21,6 @@ from rlhfjax.parallel.hosts import all_gather_hosts
 from rlhfjax.parallel.mesh import on_mesh
 from rlhfjax.parallel.rows import to_devices, to_host, wait_on_cpu
 from rlhfjax.parallel.shards import by_shard
-from rlhfjax.protocols import Params
 from rlhfjax.rewards.responses import Sampled
 
 NARROWEST, WIDEST_USUAL = 32, 1024

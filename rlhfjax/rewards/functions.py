@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from rlhfjax import event_loop
 from rlhfjax.errors import UserError, error_and_place
 from rlhfjax.rewards.conventions import convention_of
 from rlhfjax.rewards.responses import Sampled, Scores
-from rlhfjax.user_code import code_digest
+from rlhfjax.user_code import code_digest, event_loop
 from rlhfjax.user_code.credentials import quoted, redacted, safe_cause
 
 

@@ -1,4 +1,4 @@
-"""The flags that name a run's rewards, tools and environment."""
+"""The flags that name a run's rewards."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,6 @@ from typing import Any
 from rlhfjax.data.tokenizing.reward_text import RewardText, check_reward_text
 from rlhfjax.errors import names_function, require, require_positive
 from rlhfjax.rewards.built_in import is_built_in
-from rlhfjax.rewards.tools import ToolSource
 
 RewardSource = str | Path | Callable[..., Any]
 
@@ -49,27 +48,3 @@ class RewardOptions:
         if isinstance(self.reward, list | tuple):
             return tuple(self.reward)
         return (self.reward,) if self.reward else ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class EpisodeOptions:
-    tools: ToolSource | tuple[ToolSource, ...] | list[ToolSource] | None = None
-    """A Python file whose public functions the model may call, or file.py:function. A turn with no call is the last."""
-    environment: str | Callable[..., Any] | None = None
-    """A class that answers the model's turns and may reward them, as file.py:Class. Each episode has an instance."""
-    max_turns: int = 8
-    """The most turns of the model in an episode. --max-new-tokens limits the whole episode, observations included."""
-    max_turn_tokens: int | None = None
-    """The most tokens in one turn. A turn that is cut there is answered as it stands."""
-    max_observation_tokens: int | None = None
-    """Cut a tool's result, or a message of the environment, to this many tokens. By default it is read whole."""
-    tool_timeout: float | None = 60.0
-    """Seconds after which a call is ended. The model reads an error for a tool; a late step leaves no score."""
-
-    def __post_init__(self) -> None:
-        require_positive(self, "max_turns", "max_turn_tokens", "max_observation_tokens", "tool_timeout")
-        require(self.has_episodes or not self.max_turn_tokens, "--max-turn-tokens needs --tools or --environment.")
-
-    @property
-    def has_episodes(self) -> bool:
-        return bool(self.tools or self.environment)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rlhfjax.hub import Pretrained
-from rlhfjax.locations import is_same_place
 from rlhfjax.recipes.defaults import uses_chat
 from rlhfjax.runs.saved_models import SavedModel
+from rlhfjax.storage.locations import is_same_place
 
 RENDERING = ("system_prompt", "chat_template_kwargs")
 LENGTHS = ("max_prompt_tokens", "keep_prompt", "max_observation_tokens")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhfjax.algorithms import Batch
+from rlhfjax.core.protocols import SharedBudget
 from rlhfjax.data.batching.buckets import Buckets
 from rlhfjax.data.batching.collate import Collated, collate
 from rlhfjax.data.batching.order import batch_rows, single_pass
@@ -21,7 +22,6 @@ from rlhfjax.data.tokenizing.scored_pairs import ScoredPairEncoder
 from rlhfjax.data.tokenizing.table import Table
 from rlhfjax.errors import UserError, require
 from rlhfjax.models import Budget, Sequences
-from rlhfjax.protocols import SharedBudget
 from rlhfjax.recipes import RECIPES
 from rlhfjax.recipes.offline import OfflineRecipe
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 
 from rlhfjax.errors import UserError, flag, require
-from rlhfjax.locations import Location, is_address, locate
 from rlhfjax.recipes.settings import RunSettings
 from rlhfjax.runs import identity
 from rlhfjax.runs.checkpoints import State, find_checkpoint, load_state, names_checkpoint
 from rlhfjax.runs.migration import open_run
+from rlhfjax.storage.locations import Location, is_address, locate
 
 FIXED_SETTINGS = ("lora_rank", "quantize", "optimizer", "scale_by_weights")
 """They decide which arrays the state has."""

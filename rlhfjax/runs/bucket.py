@@ -5,8 +5,8 @@ from pathlib import Path
 
 from fsspec.implementations.local import LocalFileSystem
 
-from rlhfjax.locations import as_os_error, locate, names_in, write_file
 from rlhfjax.runs.lease import LEASE, Lease
+from rlhfjax.storage.locations import as_os_error, locate, names_in, write_file
 
 
 class Bucket:

@@ -13,12 +13,12 @@ import jax
 from jax.tree_util import keystr
 
 from rlhfjax.algorithms import TrainState
+from rlhfjax.core.protocols import Params
 from rlhfjax.errors import UserError, first_line, reading, require
-from rlhfjax.locations import Location, names_in
 from rlhfjax.parallel.digests import arrays_digest
-from rlhfjax.protocols import Params
 from rlhfjax.recipes.best import Best
 from rlhfjax.reports.logs import FORMAT
+from rlhfjax.storage.locations import Location, names_in
 from rlhfjax.user_code import CODE_SUFFIX
 
 State = TypeVar("State", bound=TrainState)

@@ -7,19 +7,19 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from rlhfjax.core.protocols import Params
 from rlhfjax.errors import UserError, first_line, require
 from rlhfjax.hub import Pretrained, export_adapter, export_model
 from rlhfjax.hub.export import surviving_share
-from rlhfjax.locations import Location, as_os_error, locate, names_in
 from rlhfjax.parallel import hosts, make_mesh
 from rlhfjax.parallel.digests import are_finite
-from rlhfjax.protocols import Params
 from rlhfjax.reports.console import say
 from rlhfjax.reports.health import Health
 from rlhfjax.reports.logs import METRICS, each_line
 from rlhfjax.runs.checkpoints import find_checkpoint, load_part, names_checkpoint, saved_steps
 from rlhfjax.runs.migration import open_run
 from rlhfjax.runs.saved_models import SavedModel
+from rlhfjax.storage.locations import Location, as_os_error, locate, names_in
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,19 +10,21 @@ from typing import Literal
 import jax
 import numpy as np
 
+from rlhfjax.core.sections import section
 from rlhfjax.data.reading.columns import ChatOptions
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.tokens import prompt_tokens
 from rlhfjax.errors import require, require_between, require_positive
-from rlhfjax.generation import check_fits
-from rlhfjax.models import Responses, Sampling, generate
+from rlhfjax.models import Sampling
 from rlhfjax.models.quantization import Quantization
 from rlhfjax.recipes.defaults import ending_turns, response_tokens
 from rlhfjax.runs.as_trained import as_trained
 from rlhfjax.runs.compilation_cache import enable_compilation_cache
 from rlhfjax.runs.saved_models import SavedModel
-from rlhfjax.runs.text import decode_rollout, padded_prompts
-from rlhfjax.sections import section
+from rlhfjax.sampling.lanes import Request
+from rlhfjax.sampling.scheduler import Sampler
+from rlhfjax.sampling.slots import Weights
+from rlhfjax.tasks.text import decode_rows, token_ids
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,9 +72,10 @@ class Generator:
         """Whether a response answers its prompt, and does not continue it."""
         return bool(self.settings.chat or self.settings.system_prompt or self.model.config.is_encoder_decoder)
 
-    def leave_room_for(self, longest_prompt: int) -> None:
+    def fit_responses_to(self, longest_prompt: int) -> None:
         tokens = response_tokens(self.settings, self.model.network.max_positions, longest_prompt, self._trained_tokens)
         self.settings = dataclasses.replace(self.settings, max_new_tokens=tokens)
+        self._sampler = Sampler(self.model.network, section(self.settings, Sampling))
 
     def texts(self, prompts: Sequence[str]) -> list[str]:
         tokenizer, system = self.model.tokenizer, {"role": "system", "content": self.settings.system_prompt}
@@ -80,17 +83,18 @@ class Generator:
         texts = [self.renderer.prompt("--prompt", content) for content in contents]
         rows = [tokens for tokens, _ in prompt_tokens(tokenizer, texts, sys.maxsize, keep_start=True)]
         width, size = max(map(len, rows)), min(self.settings.batch_size, len(rows))
-        self.leave_room_for(width)
-        check_fits(self.model.network, self.settings, width)
+        self.fit_responses_to(width)
 
         responses = []
         for start in range(0, len(rows), size):
             indices = np.arange(start, start + size) % len(rows)
-            responses += decode_rollout(tokenizer, self.sample([rows[i] for i in indices], indices, width))[1]
+            responses += [text for text, _ in self.sample([rows[i] for i in indices], indices, width)]
         return responses[: len(rows)]
 
-    def sample(self, rows: list[list[int]], indices: np.ndarray, width: int) -> Responses:
-        """Each response is keyed by its index among all the responses."""
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(self.settings.seed), indices)
-        sampling = section(self.settings, Sampling)
-        return generate(self.model.network, self._params, keys, padded_prompts(rows, width), sampling)
+    def sample(self, rows: list[list[int]], indices: np.ndarray, width: int, group: int = 1) -> list[tuple[str, bool]]:
+        """Each response, and whether it ended. It is keyed by its index among all the responses."""
+        keys = np.asarray(jax.vmap(jax.random.fold_in, (None, 0))(jax.random.PRNGKey(self.settings.seed), indices))
+        requests = [Request(*row, self._sampler.sampling.max_new_tokens) for row in zip(rows, keys, strict=True)]
+        found = self._sampler.sample(Weights(self._params), requests, width, group).trajectories
+        texts = decode_rows(self.model.tokenizer, token_ids(found)).responses
+        return [(text, x.ended) for text, x in zip(texts, found, strict=True)]

@@ -11,19 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from rlhfjax.core.sections import section
 from rlhfjax.data.batching.buckets import prompt_widths
 from rlhfjax.data.reading.columns import DataOptions, plain_name
 from rlhfjax.data.reading.sources import EVAL_SPLITS, TRAIN_SPLITS, records
 from rlhfjax.data.tokenizing.prompts import PromptEncoder
 from rlhfjax.data.tokenizing.table import Table
 from rlhfjax.errors import UserError, first_line, require, require_positive
-from rlhfjax.generation import check_fits
-from rlhfjax.locations import is_address
 from rlhfjax.reports.console import progress, say
 from rlhfjax.runs.generate import GenerateSettings, Generator
 from rlhfjax.runs.origins import prepare_with_origins
-from rlhfjax.runs.text import decode_rollout
-from rlhfjax.sections import section
+from rlhfjax.sampling.settings import check_fits
+from rlhfjax.storage.locations import is_address
 
 SPLITS = EVAL_SPLITS + TRAIN_SPLITS
 
@@ -63,7 +62,7 @@ def generate_file(s: GenerateFileSettings) -> None:
     model, options = generator.model, section(generator.settings, DataOptions)
     encoder = PromptEncoder(model.tokenizer, generator.renderer, sys.maxsize)
     table, origins = prepare_with_origins(s.data, encoder, options, SPLITS)
-    generator.leave_room_for(longest := int(table.column("length").max()))
+    generator.fit_responses_to(longest := int(table.column("length").max()))
     _check_rows(generator.settings, records(s.data, options, SPLITS), table, origins, model.network.max_positions)
     check_fits(model.network, generator.settings, longest)
     say(table.summary.replace("; for the reward: ", "; also kept: ", 1))
@@ -116,9 +115,7 @@ def _responses(generator: Generator, table: Table) -> Iterator[list[tuple[str, b
         indices = np.minimum(start + np.arange(size), total - 1)
         rows = indices // s.samples
         width = next(width for width in widths if width >= lengths[rows].max())
-        sampled = generator.sample(table.take(rows)["tokens"], indices, width)
-        texts = decode_rollout(generator.model.tokenizer, sampled)[1]
-        yield list(zip(texts, sampled.ended.tolist(), strict=True))[: total - start]
+        yield generator.sample(table.take(rows)["tokens"], indices, width, math.gcd(size, s.samples))[: total - start]
 
 
 def _json_line(row: dict[str, Any]) -> bytes:

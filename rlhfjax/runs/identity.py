@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from rlhfjax.errors import flag
-from rlhfjax.locations import is_same_place
 from rlhfjax.parallel.hosts import HostOptions
 from rlhfjax.recipes.best import Best
 from rlhfjax.recipes.online import EvalSampling
 from rlhfjax.recipes.settings import MonitoringOptions, RunSettings
 from rlhfjax.reports.logs import FORMAT
 from rlhfjax.runs.migration import Config
+from rlhfjax.storage.locations import is_same_place
 from rlhfjax.user_code import CODE_SUFFIX
 
 MOVABLE_SETTINGS = {"model", "reference", "critic", "data", "eval_data", "chat_template", "out", "branch_from"}

@@ -10,18 +10,19 @@ import jax
 import numpy as np
 
 from rlhfjax.algorithms import TrainState
-from rlhfjax.algorithms.state import Metrics
+from rlhfjax.core.protocols import Classifier, Params
+from rlhfjax.core.sections import section
 from rlhfjax.data.reading.columns import DataOptions
 from rlhfjax.data.reading.sources import EVAL_SPLITS
 from rlhfjax.data.tokenizing.table import Encoder, prepare
 from rlhfjax.errors import flag
 from rlhfjax.hub import Pretrained, export_adapter, export_model
+from rlhfjax.learning.state import Metrics
 from rlhfjax.models import init_lora, place_weights
 from rlhfjax.models.lora import overlay
 from rlhfjax.parallel.devices import Devices
 from rlhfjax.parallel.digests import arrays_digest
 from rlhfjax.plan.lengths import token_counts
-from rlhfjax.protocols import Classifier, Params
 from rlhfjax.recipes.defaults import ending_turns, uses_chat
 from rlhfjax.recipes.loading import ModelOptions, Models, check_one_vocabulary, checkpoint_loader, init_arguments
 from rlhfjax.recipes.optimizer import make_optimizer, make_schedule
@@ -32,7 +33,6 @@ from rlhfjax.runs.machine import describe
 from rlhfjax.runs.memory import sizes_that_fit
 from rlhfjax.runs.phases import Stopwatch
 from rlhfjax.runs.saved_models import with_checkpoints
-from rlhfjax.sections import section
 from rlhfjax.user_code import CODE_SUFFIX
 
 Record = dict[str, Any]

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from rlhfjax.algorithms.state import Metrics
+from rlhfjax.learning.state import Metrics
 from rlhfjax.parallel import hosts, to_host
 from rlhfjax.parallel.digests import are_finite
 from rlhfjax.reports.console import say

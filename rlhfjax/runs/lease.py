@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rlhfjax.errors import UserError, require
-from rlhfjax.locations import Location, as_os_error, write_file
+from rlhfjax.storage.locations import Location, as_os_error, write_file
 
 LEASE, LEASE_SECONDS = ".lease", 90
 

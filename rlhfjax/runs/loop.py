@@ -12,6 +12,7 @@ import numpy as np
 
 from rlhfjax.errors import UserError, require
 from rlhfjax.parallel import hosts
+from rlhfjax.recipes.offline import check_max_length
 from rlhfjax.recipes.online import OnlineSettings
 from rlhfjax.reports.console import progress, say
 from rlhfjax.reports.report import write_report
@@ -20,7 +21,6 @@ from rlhfjax.runs.branches import Parent
 from rlhfjax.runs.checkpoints import Checkpoints
 from rlhfjax.runs.compilation_cache import enable_compilation_cache
 from rlhfjax.runs.evaluation.baseline import before_and_after, record_conditions
-from rlhfjax.runs.interrupts import deferred_interrupt
 from rlhfjax.runs.job import Job, Record, StepResult
 from rlhfjax.runs.journal import Journal, figures, on_host
 from rlhfjax.runs.machine import explaining_out_of_memory, make_deterministic, peak_device_bytes
@@ -30,6 +30,7 @@ from rlhfjax.runs.phases import Stopwatch, profiled
 from rlhfjax.runs.run_folder import RunFolder
 from rlhfjax.runs.saved_models import SavedModel, with_adapter_rank
 from rlhfjax.runs.starting_weights import kept_copies, missing_copies
+from rlhfjax.tasks.interrupts import deferred_interrupt
 
 
 class Stopped(KeyboardInterrupt):
@@ -61,9 +62,8 @@ def run(recipe: Any, settings: Any) -> list[Record]:
         is_new, parent = not folder.has_checkpoints(), None
         if is_new and s.branch_from is not None:
             parent = Parent(s, folder.config | {"digests": job.digests}, job.steps)
-        elif is_new:  # a recorded limit may lie past the context, which then applies
-            asked, positions = getattr(s, "max_length", None) or 0, job.model.network.max_positions
-            require(asked <= positions, f"--max-length {asked} passes the model's {positions} positions.")
+        elif is_new:
+            check_max_length(getattr(s, "max_length", None), job.model.network.max_positions)
         with folder.claimed(job.digests) as digests, closing(job):
             for name, write in missing_copies(settings, job.loaded_models).items():
                 folder.export(name, write)

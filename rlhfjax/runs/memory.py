@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from rlhfjax.algorithms.packing import MOST_TOKENS
 from rlhfjax.errors import require
+from rlhfjax.learning.packing import MOST_TOKENS
 from rlhfjax.parallel import make_mesh
 from rlhfjax.parallel.devices import Devices
 from rlhfjax.parallel.hosts import all_gather_hosts
@@ -46,7 +46,7 @@ def sizes_that_fit(s: Any, models: Models, devices: Devices, lengths: np.ndarray
     """Those of the two that were not given. `lengths` are of the prompts, or offline of the sequences."""
     is_online, capacity, longest = isinstance(s, OnlineSettings), device_capacity(), int(lengths.max())
     whole = {"microbatch_size": getattr(s, "minibatch_size", None) or s.batch_size}
-    whole |= {"rollout_slots": s.batch_size} if is_online and not s.has_episodes else {}
+    whole |= {"rollout_slots": s.batch_size} if is_online else {}
     chosen = {name: size for name, size in whole.items() if getattr(s, name) is None}
     width = longest + s.max_new_tokens if is_online else longest
     if _generous_bound(s, models, devices.row_shards, width) < capacity / 2:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from rlhfjax.locations import Location
 from rlhfjax.recipes.best import Best
 from rlhfjax.reports.logs import FORMAT, read_config
+from rlhfjax.storage.locations import Location
 from rlhfjax.user_code import CODE_SUFFIX
 
 Config = dict[str, Any]

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhfjax.algorithms import Batch, TrainState
-from rlhfjax.algorithms.state import Metrics
 from rlhfjax.data.tokenizing.rendering import Renderer
+from rlhfjax.learning.state import Metrics
 from rlhfjax.parallel import to_host
 from rlhfjax.parallel.hosts import all_gather_hosts
 from rlhfjax.recipes.offline import OfflineRecipe, OfflineSettings, ReferenceSettings

@@ -17,7 +17,6 @@ from filelock import FileLock, Timeout
 
 from rlhfjax.errors import UserError, first_line, flag, require
 from rlhfjax.hub.files import is_export, move_export
-from rlhfjax.locations import as_os_error, is_address, locate
 from rlhfjax.parallel.hosts import all_gather_texts, fail_together, from_leader, is_leader
 from rlhfjax.recipes.settings import RunSettings
 from rlhfjax.reports.console import complain
@@ -36,6 +35,7 @@ from rlhfjax.runs.branches import Parent
 from rlhfjax.runs.bucket import Bucket
 from rlhfjax.runs.migration import open_run
 from rlhfjax.runs.starting_weights import PREFIX, ROLES
+from rlhfjax.storage.locations import as_os_error, is_address, locate
 from rlhfjax.user_code import alike_on_all_hosts
 
 LOCK = ".lock"

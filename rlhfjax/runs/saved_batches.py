@@ -27,8 +27,9 @@ def load_batch(path: str | Path) -> tuple[Any, ...]:
         with np.load(path) as file:
             saved = unflatten_dict({name: jnp.asarray(file[name]) for name in file}, sep=".")
         if rollout := saved.get("rollout"):
-            absent = {"hidden": None, "kept": None, "values": None}
-            return Rollout(**absent | rollout | {"prompts": Prompts(**rollout["prompts"])}), saved["scores"]
+            if np.ndim(rollout.get("entropy")) == 1:  # format 1 kept each row's sum
+                del rollout["entropy"]
+            return Rollout(**rollout | {"prompts": Prompts(**rollout["prompts"])}), saved["scores"]
         fields: Any = {name: Sequences(**x) if isinstance(x, dict) else x for name, x in saved["batch"].items()}
         return (Batch(**fields),)
     except (OSError, ValueError, KeyError, TypeError) as error:

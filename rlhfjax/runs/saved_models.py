@@ -9,23 +9,23 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from rlhfjax.core.protocols import Params
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.errors import UserError, require
 from rlhfjax.hub import Pretrained, load_classifier
 from rlhfjax.hub.source import Source
 from rlhfjax.hub.weights import Storage
-from rlhfjax.locations import locate
 from rlhfjax.models import init_lora, place_weights
 from rlhfjax.models.lora import HEAD_MODULES, overlay
 from rlhfjax.models.quantization import Quantization
 from rlhfjax.parallel.digests import arrays_digest
-from rlhfjax.protocols import Params
 from rlhfjax.recipes.defaults import with_eos
 from rlhfjax.recipes.loading import Loader, ModelOptions, load_for_text
 from rlhfjax.recipes.recipe import Settings
 from rlhfjax.runs.checkpoints import find_checkpoint, load_part, names_checkpoint
 from rlhfjax.runs.migration import open_run
 from rlhfjax.runs.starting_weights import ROLES, kept_copy
+from rlhfjax.storage.locations import locate
 
 Loaded = tuple[Pretrained[Any], Params]
 Load = Callable[..., Loaded]

@@ -8,10 +8,10 @@ from flax.traverse_util import flatten_dict
 
 from rlhfjax.hub import export_adapter, export_model
 from rlhfjax.hub.files import is_export
-from rlhfjax.locations import Location, is_same_place, locate
 from rlhfjax.recipes.loading import Models
 from rlhfjax.runs.checkpoints import names_checkpoint
 from rlhfjax.runs.migration import open_run
+from rlhfjax.storage.locations import Location, is_same_place, locate
 
 ROLES = ("model", "reference")
 PREFIX = "starting_"

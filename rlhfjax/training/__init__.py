@@ -22,7 +22,7 @@ from rlhfjax.runs.evaluation.settings import EvalSettings
 from rlhfjax.runs.generate import GenerateSettings, generate_text
 from rlhfjax.runs.loop import run
 from rlhfjax.runs.saved_batches import load_batch
-from rlhfjax.runs.text import decode_rollout, encode_prompts
+from rlhfjax.tasks.text import decode_rollout, encode_prompts
 
 __all__ = [
     "ClassifierReward",

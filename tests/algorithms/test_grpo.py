@@ -97,12 +97,12 @@ def test_groups_of_8_may_span_devices_of_6_rows(placement):
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
 def test_a_groups_prompt_is_prefilled_once_with_the_same_samples(family, tiny_family):
     (plain, params), prefilled = loaded(tiny_family(family)), []
-    policy = dataclasses.replace(
-        plain, prefill=lambda p, tokens, *a: prefilled.append(len(tokens)) or plain.prefill(p, tokens, *a)
-    )
+    model = plain.decode.model
+    model = model._replace(prefill=lambda p, x, *a: prefilled.append(len(x)) or plain.prefill.model.prefill(p, x, *a))
+    policy = dataclasses.replace(plain, decode=dataclasses.replace(plain.decode, model=model))
     keys, sampling = jax.random.split(jax.random.key(0), 24), Sampling(max_new_tokens=3)
     apart, shared = (generate(policy, params, keys, PROMPTS, sampling, group) for group in (1, GROUP))
-    assert prefilled == [24, 4]
+    assert prefilled == [1, 24, 1, 4]  # one row is traced for its shapes
     assert_array_equal(shared.tokens, apart.tokens)
     assert_allclose(shared.logprobs, apart.logprobs, atol=1e-5)
     assert np.isnan(generate(policy, params, keys, ragged_prompts(24), sampling, GROUP).logprobs[1, 0])
@@ -126,7 +126,7 @@ def test_a_rollout_from_elsewhere_trains_though_its_groups_differ_in_prompt_and_
         config = GRPOConfig(max_new_tokens=4, group_size=4, ignore_eos=True)
         grpo, keys = make_grpo(policy, recording(optax.sgd(0.1)), config), jax.random.split(jax.random.key(0), 8)
         sampled = generate(POLICY, PARAMS, keys, ragged_prompts(8, width=8), config)
-        rollout = Rollout(**vars(sampled), values=np.zeros((8, 4)))
+        rollout = Rollout(**vars(sampled)).replace(values=np.zeros((8, 4)))
         return grpo.train_step(*grpo.init(keys[0], PARAMS), rollout, SCORES[:8])[0].opt_state[0]
 
     assert_same_gradient(gradient(plain_policy(POLICY)), gradient(POLICY))

@@ -226,7 +226,7 @@ def test_one_token_responses_cause_no_spike(tokens):
 
 def test_more_padding_and_per_token_scores_on_the_last_token_change_nothing():
     def two_more_pads(rollout):
-        padded = {name: getattr(rollout, name) for name in ("tokens", "mask", "logprobs", "values", "hidden")}
+        padded = {name: getattr(rollout, name) for name in ("tokens", "mask", "logprobs", "values", "entropy")}
         return rollout.replace(**{name: np.pad(x, [(0, 0), (0, 2), (0, 0)][: x.ndim]) for name, x in padded.items()})
 
     ppo = ppo_with(**EVERY_OPTION)
@@ -271,7 +271,7 @@ def test_bfloat16_computes_over_float32_weights_and_logits():
     assert abs(metrics["kl_exact"]) < 1e-3
     assert metrics["skipped"] == 0
     exact = start(ppo_with(optimizer="adam"), moved=False)[2]
-    assert 0 < np.abs(rollout.hidden[:, 0] - exact.hidden[:, 0]).max() < 0.1
+    assert 0 < np.abs(rollout.entropy[:, 0] - exact.entropy[:, 0]).max() < 0.1
 
 
 def test_the_state_is_donated_and_the_callers_weights_are_not():

@@ -79,7 +79,7 @@ def test_policy_losses_through_the_step(name, axis_name, microbatch):
     settings["no_reference"] = "kl_coef" not in settings  # its pass is a third of what there is to compile
     config = algorithms.GRPOConfig(max_new_tokens=6, group_size=4, microbatch_size=microbatch, **settings)
     sampled = MASK.astype(int), LENGTHS, LENGTHS < 6, MASK, OLD * MASK
-    rollout = algorithms.Rollout(Prompts(ROW_IDS, ROW_IDS >= 0), *sampled, hidden=None, kept=None, values=None)
+    rollout = algorithms.Rollout(Prompts(ROW_IDS, ROW_IDS >= 0), *sampled)
     metrics, gradient, _ = stepped(algorithms.make_grpo, config, axis_name, rollout, ADVANTAGES)
     assert_as_trl(name, metrics["loss"], gradient)
 

@@ -12,7 +12,7 @@ from rlhfjax.hub import export_adapter, export_model, load_classifier, load_poli
 from rlhfjax.models import Sampling, generate
 from rlhfjax.training import ClassifierReward, decode_rollout, encode_prompts
 from tests.parity.common import DEBERTA, MODERNBERT, SIZES, TEXTS, classify, open_whole, save_random
-from tests.tiny import response_hidden, trained_adapter
+from tests.tiny import decoded_hidden, response_hidden, trained_adapter
 
 NEW_TOKENS = 8
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 32}
@@ -92,7 +92,7 @@ def assert_same_logits(model, params, theirs):
             expected = theirs(input_ids=torch.tensor([prompt]), labels=torch.tensor([response])).logits[0]
         else:
             expected = theirs(input_ids=torch.tensor([prompt + response])).logits[0, -NEW_TOKENS - 1 : -1]
-        for hidden in (out.hidden, again):
+        for hidden in (decoded_hidden(policy, params, out), again):
             assert_allclose(policy.logits(params, hidden[row]), expected, atol=1e-3, rtol=0)
     return out
 
@@ -119,7 +119,9 @@ def test_real_pythia_is_as_near_to_float64_as_transformers_is():
         theirs = hf.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
         return np.stack([theirs(torch.tensor([row])).logits[0, -NEW_TOKENS - 1 : -1].log_softmax(-1) for row in rows])
 
-    ours = np.stack([jax.nn.log_softmax(model.network.logits(params, hidden)) for hidden in out.hidden])
+    ours = np.stack(
+        [jax.nn.log_softmax(model.network.logits(params, x)) for x in decoded_hidden(model.network, params, out)]
+    )
     exact = their_logprobs(torch.float64)
     our_error, their_error = (np.abs(x - exact).max() for x in (ours, their_logprobs(torch.float32)))
     assert our_error < 2 * their_error < 0.05

@@ -12,7 +12,7 @@ from rlhfjax.hub import export_model, load_classifier, load_policy
 from rlhfjax.models import Sampling, generate
 from rlhfjax.training import ClassifierReward, PPOSettings, RewardSettings, encode_prompts, train_ppo, train_reward
 from tests.parity.common import DEBERTA, MODERNBERT, SIZES, TEXTS, classify, open_whole, save_random
-from tests.tiny import DISTILGPT2, SST2, full_logits, tiny_tokenizer
+from tests.tiny import DISTILGPT2, SST2, decoded_hidden, full_logits, tiny_tokenizer
 
 
 @pytest.mark.parametrize("name", [DISTILGPT2, "openai-community/gpt2"])
@@ -26,7 +26,12 @@ def test_logits_and_cached_decoding(name):
         ids = model.tokenizer.encode(text) + out.tokens[row].tolist()
         expected = theirs(torch.tensor([ids])).logits[0].numpy()
         assert_allclose(full_logits(model.network, params, ids), expected, atol=1e-3, rtol=0)
-        assert_allclose(model.network.logits(params, out.hidden[row]), expected[-9:-1], atol=1e-3, rtol=0)
+        assert_allclose(
+            model.network.logits(params, decoded_hidden(model.network, params, out)[row]),
+            expected[-9:-1],
+            atol=1e-3,
+            rtol=0,
+        )
 
 
 def test_the_sst2_classifier():

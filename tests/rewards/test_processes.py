@@ -8,7 +8,7 @@ import pytest
 
 from rlhfjax.errors import UserError
 from rlhfjax.rewards import watchdog
-from rlhfjax.runs.interrupts import deferred_interrupt
+from rlhfjax.tasks.interrupts import deferred_interrupt
 from tests.rewards.batches import sampled, values
 
 POOLS = """

@@ -13,8 +13,7 @@ from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.scored_pairs import ScoredPairEncoder
 from rlhfjax.data.tokenizing.table import prepare
 from rlhfjax.hub import export_model, load_classifier, load_policy
-from rlhfjax.models import Responses
-from rlhfjax.runs.text import as_sampled
+from rlhfjax.tasks.text import as_sampled
 from rlhfjax.training import ClassifierReward, encode_prompts
 from tests.tiny import write_jsonl
 
@@ -37,9 +36,9 @@ def tagged_model(tiny_model, tmp_path):
 
 def tokens_in_a_rollout(policy_folder, judge_folder, prompt, monkeypatch):
     policy, _ = load_policy(policy_folder)
-    ids = jnp.array([[*policy.tokenizer.encode(REPLY), policy.tokenizer.eos_token_id]])
+    ids = [*policy.tokenizer.encode(REPLY), policy.tokenizer.eos_token_id]
     prompts = encode_prompts(policy.tokenizer, [Renderer(policy.tokenizer).prompt("", prompt)], 40)
-    rollout = Responses(prompts, ids, jnp.array([ids.shape[1]]), *[None] * 5)
+    rollout = [(prompts.tokens[prompts.mask].tolist(), ids)]
     source = PromptSource(None if isinstance(prompt, str) else prompt, {})
     seen = []
     monkeypatch.setattr(ClassifierReward, "_packed_logits", lambda _, rows: seen.extend(rows) or jnp.zeros((1, 1)))

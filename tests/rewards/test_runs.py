@@ -6,7 +6,6 @@ from pytest import approx
 from rlhfjax.cli import main
 from rlhfjax.reports import charts
 from rlhfjax.training import write_report
-from tests.episodes.sharing import compile_once
 from tests.tiny import read_jsonl, write_jsonl
 
 JUDGES = """
@@ -25,7 +24,6 @@ async def constant(completions, kind):
 def test_several_rewards_are_logged_by_name_and_a_timeout_saves(
     tiny_model, tmp_path, capsys, monkeypatch, real_charts, one_device
 ):
-    compile_once(monkeypatch)
     (tmp_path / "judges.py").write_text(JUDGES)
     (tmp_path / "judges.py.stuck").touch()
     data = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "It", "kind": kind} for kind in (0, 1, 2, 2)])

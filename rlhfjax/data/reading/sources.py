@@ -14,8 +14,8 @@ from rlhfjax.data.reading.csv_files import csv_records
 from rlhfjax.data.reading.json_files import json_records
 from rlhfjax.data.reading.text_files import Record, plain_records
 from rlhfjax.errors import UserError, reading, require
-from rlhfjax.hub_errors import hub_failure
-from rlhfjax.locations import is_address, local_copy, locate
+from rlhfjax.storage.hub_errors import hub_failure
+from rlhfjax.storage.locations import is_address, local_copy, locate
 
 Source: TypeAlias = str | Path | datasets.Dataset
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")

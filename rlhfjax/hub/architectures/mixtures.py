@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from rlhfjax.core.protocols import Router
 from rlhfjax.errors import require
 from rlhfjax.hub.architectures.decoder import ATTENTION, family, layer_kinds
-from rlhfjax.protocols import Router
 
 
 def _with_experts(config: Any, layers: set[int], inner_size: int, renormalizes: bool) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def _forward(cap: float | None, queries: jax.Array, keys: jax.Array, values: jax
 def _backward(cap: float | None, saved: Any, d_mixed: jax.Array) -> tuple[Any, ...]:
     queries, keys, values, mask, mixed, log_totals = saved
     product = partial(jnp.einsum, preferred_element_type=jnp.float32)
-    mean_pull = (d_mixed.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
+    mean_gradient = (d_mixed.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
 
     def of_query_block(d_keys_values: Any, block: Any) -> tuple[Any, jax.Array]:
         i, own, d_own, log_total, mean = block
@@ -92,7 +92,7 @@ def _backward(cap: float | None, saved: Any, d_mixed: jax.Array) -> tuple[Any, .
     def add_at(x: jax.Array, index: jax.Array, more: jax.Array) -> jax.Array:
         return jax.lax.dynamic_update_index_in_dim(x, x[index] + more, index, 0)
 
-    by_block = jnp.arange(len(queries)), queries, d_mixed, log_totals, mean_pull
+    by_block = jnp.arange(len(queries)), queries, d_mixed, log_totals, mean_gradient
     (d_keys, d_values), d_queries = jax.lax.scan(of_query_block, [zeros(keys), zeros(values)], by_block)
     return d_queries.astype(queries.dtype), d_keys.astype(keys.dtype), d_values.astype(values.dtype), None
 

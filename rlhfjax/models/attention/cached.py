@@ -1,4 +1,4 @@
-"""One new token's attention to the KV cache, which it reads where it lies, and only as far as it is filled."""
+"""New tokens' attention to the KV cache, which they read where it lies, and only as far as it is filled."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,13 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rlhfjax.generation.cache import KeysValues, KVCache, columns_per_read
-from rlhfjax.models.attention.softmax import RunningSoftmax, attention_scores, soft_capped
+from rlhfjax.models.attention.softmax import RunningSoftmax, attention_scores
+from rlhfjax.models.cache import KeysValues, KVCache, columns_per_read
 from rlhfjax.parallel.sharding import tensor_size
 from rlhfjax.parallel.shards import largest_if_tensor
-
-Bias = Callable[[jax.Array], jax.Array]
-"""From how far back the keys lie, `[rows, keys]`, to what is added to their scores, `[rows, heads, keys]`."""
 
 
 def block_loop(part: str, window: int | None) -> str:
@@ -21,43 +18,56 @@ def block_loop(part: str, window: int | None) -> str:
 
 
 class CachedLayer(NamedTuple):
-    """Queries, keys and values are `[rows, heads, head size]`, and results `[rows, heads * head size]`."""
+    """Queries, keys and values are `[rows * width, heads, head size]`, and results have the last two axes joined."""
 
     cache: KVCache
+    mask: jax.Array
+    """`[rows, width]`, true at the new tokens, which come first. Nothing is read for a row that has none."""
     layer: jax.Array | int
     """Its place in its stack."""
-    width: int
-    """The model's, by which the size of a read is chosen."""
+    model_width: int
+    """By which the size of a read is chosen."""
     stack: int = 0
     cap: float | None = None
 
     def attend(self, queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None = None) -> jax.Array:
-        """A decoder's: to the prompt, the response and the new token."""
-        grouped = self._grouped(queries * queries.shape[-1] ** -0.5)
-        return self._over_response(self._over_prompt(grouped, window), grouped, keys, values, window, None)
+        """A decoder's: to the prompt, the response and the new tokens."""
+        grouped = self._by_row(queries * queries.shape[-1] ** -0.5)
+        return self._flat(
+            self._over_response(self._over_prompt(grouped, window), grouped, keys, values, window), queries
+        )
 
     def attend_to_prompt(self, queries: jax.Array) -> jax.Array:
         """T5's cross-attention, which is not scaled."""
-        softmax = self._over_prompt(self._grouped(queries), None)
-        mixed = softmax.mixed / jnp.maximum(softmax.total, 1)  # a finished row sees nothing
-        return mixed.astype(queries.dtype).reshape(len(queries), -1)
+        return self._flat(self._over_prompt(self._by_row(queries), None), queries)
 
-    def attend_to_response(self, queries: jax.Array, keys: jax.Array, values: jax.Array, bias: Bias) -> jax.Array:
-        """T5's self-attention, which is not scaled."""
-        grouped = self._grouped(queries)
-        return self._over_response(RunningSoftmax.empty(grouped), grouped, keys, values, None, bias)
+    def attend_to_response(self, queries: jax.Array, keys: jax.Array, values: jax.Array, bias: jax.Array) -> jax.Array:
+        """T5's self-attention, which is not scaled. `bias` is `[distances, heads]`; its last holds beyond too."""
+        grouped = self._by_row(queries)
+        return self._flat(
+            self._over_response(RunningSoftmax.empty(grouped), grouped, keys, values, None, bias), queries
+        )
 
-    def _grouped(self, queries: jax.Array) -> jax.Array:
-        """`[rows, key heads, heads per key head, head size]`."""
-        key_heads = self.cache.stacks[self.stack].prompt[0].shape[2]
-        return queries.reshape(len(queries), key_heads, -1, queries.shape[-1])
+    def _by_row(self, x: jax.Array) -> jax.Array:
+        """`[rows, key heads, heads per key head * width, head size]`."""
+        (rows, width), key_heads = self.mask.shape, self.cache.stacks[self.stack].prompt[0].shape[2]
+        return x.reshape(rows, width, -1, x.shape[-1]).swapaxes(1, 2).reshape(rows, key_heads, -1, x.shape[-1])
+
+    def _flat(self, softmax: RunningSoftmax, queries: jax.Array) -> jax.Array:
+        mixed = softmax.mixed / jnp.maximum(softmax.total, 1)  # a row that reads nothing may have seen nothing
+        by_head = mixed.astype(queries.dtype).reshape(len(mixed), -1, self.mask.shape[1], mixed.shape[-1])
+        return by_head.swapaxes(1, 2).reshape(len(queries), -1)
+
+    def _offsets(self, queries: jax.Array) -> jax.Array:
+        """`[queries, 1]`, each one's place among its row's new tokens."""
+        return jnp.arange(queries.shape[2])[:, None] % self.mask.shape[1]
 
     def _over_blocks(
         self, stored: KeysValues, first: Any, end: Any, visit: Callable[..., RunningSoftmax], start: RunningSoftmax
     ) -> RunningSoftmax:
         """Folds `visit(softmax, columns, keys, values)` over the blocks that hold the columns from `first` to `end`."""
         _, rows, heads, columns, size = stored[0].shape
-        block = columns_per_read(columns, 2 * rows * heads * size * stored[0].dtype.itemsize, self.width)
+        block = columns_per_read(columns, 2 * rows * heads * size * stored[0].dtype.itemsize, self.model_width)
         if heads % tensor_size():  # the compiler may then move data within the loop, so all shards must take its turns
             first, end = -largest_if_tensor(-jnp.asarray(first)), largest_if_tensor(jnp.asarray(end))
 
@@ -70,34 +80,37 @@ class CachedLayer(NamedTuple):
 
     def _over_prompt(self, queries: jax.Array, window: int | None) -> RunningSoftmax:
         """The rows of a group ask together, so their prompt is read once."""
-        cache, stored = self.cache, self.cache.stacks[self.stack].prompt
-        (_, prompts, heads, end, _), sharing = stored[0].shape, queries.shape[2]
+        cache, stored, reads = self.cache, self.cache.stacks[self.stack].prompt, self.mask[:, 0]
+        (_, prompts, heads, end, _), each = stored[0].shape, queries.shape[2]
 
         def seated(x: jax.Array) -> jax.Array:
-            """`[rows, heads, n, ...]` to `[prompts, heads, group * n, ...]`."""
+            """`[rows, heads, n, ...]` to `[prompts, heads, group * n, ...]`. An idle row's seat may be another's."""
             if cache.seats is not None:
-                x = jnp.zeros((prompts * cache.group, *x.shape[1:]), x.dtype).at[cache.seats].set(x, mode="drop")
+                seats = jnp.where(reads, cache.seats, prompts * cache.group)
+                x = jnp.zeros((prompts * cache.group, *x.shape[1:]), x.dtype).at[seats].set(x, mode="drop")
             x = x.reshape(prompts, cache.group, *x.shape[1:]).swapaxes(1, 2)
             return x.reshape(*x.shape[:2], -1, x.shape[-1])
 
-        def by_row(x: jax.Array) -> jax.Array:
-            x = x.reshape(prompts, heads, cache.group, sharing, -1).swapaxes(1, 2)
+        def unseated(x: jax.Array) -> jax.Array:
+            x = x.reshape(prompts, heads, cache.group, each, -1).swapaxes(1, 2)
             x = x.reshape(-1, *x.shape[2:])
             return x if cache.seats is None else x.at[cache.seats].get(mode="clip")
 
         asking, first = seated(queries), (end - cache.prompt_lengths)[:, None, None, None]
+        first_of_row = end - cache.prompt_lengths.at[cache.prompt_of_row].get(mode="clip")
         if window is not None:
-            oldest = jnp.broadcast_to(
-                (end + cache.lengths - window + 1)[:, None, None, None], (len(queries), 1, sharing, 1)
-            )
-            first = jnp.maximum(first, seated(oldest))
+            oldest = end + cache.lengths - window + 1
+            first = jnp.maximum(first, seated(oldest[:, None, None, None] + self._offsets(queries)))
+            first_of_row = jnp.maximum(first_of_row, oldest)
 
         def visit(softmax: RunningSoftmax, columns: jax.Array, keys: jax.Array, values: jax.Array) -> RunningSoftmax:
             return softmax.including(attention_scores(asking, keys, self.cap), columns >= first, values)
 
         with jax.named_scope(block_loop("prompt", window)):
-            softmax = self._over_blocks(stored, first.min(), end, visit, RunningSoftmax.empty(asking))
-        return jax.tree.map(by_row, softmax)
+            start = first_of_row.min(where=reads, initial=end)
+            softmax = self._over_blocks(stored, start, end, visit, RunningSoftmax.empty(asking))
+        found: RunningSoftmax = jax.tree.map(unseated, softmax)
+        return found
 
     def _over_response(
         self,
@@ -106,26 +119,27 @@ class CachedLayer(NamedTuple):
         new_keys: jax.Array,
         new_values: jax.Array,
         window: int | None,
-        bias: Bias | None,
-    ) -> jax.Array:
-        """The new token is attended to apart, so that no layer writes the cache that it reads."""
-        stored, lengths = self.cache.stacks[self.stack].response, self.cache.lengths[:, None]
-        capacity = stored[0].shape[-2]
+        bias: jax.Array | None = None,
+    ) -> RunningSoftmax:
+        """The new tokens are attended to apart, so that no layer writes the cache that it reads."""
+        stored, lengths = self.cache.stacks[self.stack].response, self.cache.lengths[:, None, None]
+        capacity, offsets = stored[0].shape[-2], self._offsets(queries)
 
-        def biased(scores: jax.Array, distances: jax.Array) -> jax.Array:
-            return scores if bias is None else scores + bias(distances).reshape(scores.shape)
+        def including(
+            softmax: RunningSoftmax, distances: jax.Array, exists: jax.Array, keys: jax.Array, values: jax.Array
+        ) -> RunningSoftmax:
+            """`distances` is `[rows or 1, queries, keys]`: how far back each key lies."""
+            scores = attention_scores(queries, keys, self.cap)
+            if bias is not None:
+                scores += jnp.moveaxis(bias[jnp.clip(distances, 0, len(bias) - 1)], -1, 1)
+            visible = exists if window is None else exists & (distances < window)
+            return softmax.including(scores, visible[:, None], values)
 
         def visit(softmax: RunningSoftmax, columns: jax.Array, keys: jax.Array, values: jax.Array) -> RunningSoftmax:
-            distances = (lengths - 1 - columns) % capacity + 1
-            visible = columns < lengths if window is None else (columns < lengths) & (distances < window)
-            scores = biased(attention_scores(queries, keys, self.cap), distances)
-            return softmax.including(scores, visible[:, None, None], values)
+            return including(softmax, (lengths - 1 - columns) % capacity + 1 + offsets, columns < lengths, keys, values)
 
         with jax.named_scope(block_loop("response", window)):
-            softmax = self._over_blocks(stored, 0, jnp.minimum(lengths.max(), capacity), visit, softmax)
-        own = (queries.astype(jnp.float32) * new_keys[:, :, None]).sum(-1, keepdims=True)
-        own = biased(soft_capped(own, self.cap), 0 * lengths)
-        top = jnp.maximum(softmax.top, own)
-        earlier, weight = jnp.exp(softmax.top - top), jnp.exp(own - top)
-        mixed = (earlier * softmax.mixed + weight * new_values[:, :, None]) / (earlier * softmax.total + weight)
-        return mixed.astype(queries.dtype).reshape(len(queries), -1)
+            longest = self.cache.lengths.max(where=self.mask[:, 0], initial=0)
+            softmax = self._over_blocks(stored, 0, jnp.minimum(longest, capacity), visit, softmax)
+        distances = (offsets - jnp.arange(self.mask.shape[1]))[None]
+        return including(softmax, distances, distances >= 0, self._by_row(new_keys), self._by_row(new_values))

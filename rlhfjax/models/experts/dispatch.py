@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
+from rlhfjax.core.protocols import Params
 from rlhfjax.models.experts.products import grouped_product, tile_size, tiled_product
 from rlhfjax.models.experts.router import Choices
 from rlhfjax.models.quantization import dequantize
 from rlhfjax.parallel.sharding import EXPERT_MODULES, tensor_size
 from rlhfjax.parallel.shards import expert_size, whole
-from rlhfjax.protocols import Params
 
 SPARE_ROOM = 1.5
 """A device has room for this many times its even share of the choices. Any more take further turns of a loop."""

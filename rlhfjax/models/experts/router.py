@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from rlhfjax.protocols import Router
+from rlhfjax.core.protocols import Router
 
 
 class RouterUsage(NamedTuple):

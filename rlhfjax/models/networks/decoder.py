@@ -13,10 +13,21 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from rlhfjax.generation.cache import KeysValues, KVCache
+from rlhfjax.core.protocols import (
+    Budget,
+    CachedFunction,
+    CachedModel,
+    Classifier,
+    PackedFunction,
+    Params,
+    Policy,
+    Read,
+    SharedBudget,
+)
 from rlhfjax.models.attention import attends_packed, causal_layout, self_attention
 from rlhfjax.models.attention.cached import CachedLayer
 from rlhfjax.models.attention.softmax import soft_capped
+from rlhfjax.models.cache import KeysValues, KVCache
 from rlhfjax.models.experts.router import RouterUsage
 from rlhfjax.models.layout import Layout, last_token_indices, shared_columns
 from rlhfjax.models.lora import in_blocks
@@ -29,7 +40,6 @@ from rlhfjax.models.networks.layers import (
     transposed_product,
 )
 from rlhfjax.parallel.sharding import EXPERT_MODULES, constrain, platform
-from rlhfjax.protocols import Budget, Classifier, PackedFunction, Params, Policy, RoutedFunction, SharedBudget
 
 
 class Decoded(NamedTuple):
@@ -50,7 +60,7 @@ def causal_attention(
     window: int | None = None,
     cap: float | None = None,
 ) -> jax.Array:
-    """`[tokens, heads, head size]` to `[tokens, heads * head size]`. With a cache, each row has one token."""
+    """`[tokens, heads, head size]` to `[tokens, heads * head size]`."""
     queries, keys, values = (constrain(x, "heads", None) for x in (queries, *keys_values))
     if cached is None:
         return self_attention(queries, keys, values, layout, window=window, cap=cap)
@@ -111,10 +121,16 @@ def init_decoder(network: Any, key: jax.Array, labels: int | None) -> Params:
     return {**network.init(key, one, Layout(one > 0), one[0] - 1)["params"], **init_head(key, network.config, labels)}
 
 
-def transformer_policy(config: TransformerConfig, eos_tokens: tuple[int, ...], **functions: Any) -> Policy:
+def transformer_policy(
+    config: TransformerConfig, eos_tokens: tuple[int, ...], model: CachedModel, **functions: Any
+) -> Policy:
+    def decode(params: Params, cache: KVCache, tokens: jax.Array) -> Read:
+        return model.extend(params, cache, tokens[:, None], jnp.ones(len(tokens), int))
+
     return Policy(
         **functions,
-        repeat_cache=KVCache.repeated,
+        prefill=CachedFunction(model.prefill, model),
+        decode=CachedFunction(decode, model),
         for_decoding=partial(for_decoding, config),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -153,25 +169,19 @@ def _hidden_function(network: Any) -> PackedFunction:
 def decoder_policy(network: Any, eos_tokens: tuple[int, ...]) -> Policy:
     config = network.config
 
-    def prefill(params: Params, tokens: jax.Array, mask: jax.Array, room: int) -> tuple[jax.Array, KVCache, Any]:
+    def prefill(params: Params, tokens: jax.Array, mask: jax.Array, more_tokens: int) -> Read:
         layout = causal_layout(mask, mask.size)
         last, stacks, routing, _ = run_network(network, params, tokens, layout, last_token_indices(mask))
-        cache = KVCache.prefilled([by_row(prompt, layout) for prompt in stacks], mask, room, config.windows)
-        return last, cache, jax.tree.map(layout.unflatten, routing)
+        cache = KVCache.prefilled([by_row(prompt, layout) for prompt in stacks], mask, more_tokens, config.windows)
+        return Read(last, cache, jax.tree.map(layout.unflatten, routing))
 
-    def decode(params: Params, cache: KVCache, tokens: jax.Array) -> tuple[jax.Array, KVCache, Any]:
-        layout = Layout(jnp.ones((len(tokens), 1), bool))
-        last, stacks, routing, _ = run_network(network, params, tokens[:, None], layout, jnp.arange(len(tokens)), cache)
-        return last, cache.advanced(*stacks), routing
+    def extend(params: Params, cache: KVCache, tokens: jax.Array, counts: jax.Array) -> Read:
+        layout = Layout(jnp.arange(tokens.shape[1]) < counts[:, None])
+        last, stacks, routing, _ = run_network(network, params, tokens, layout, last_token_indices(layout.mask), cache)
+        return Read(last, cache.extended(counts, *stacks), jax.tree.map(layout.unflatten, routing))
 
-    return transformer_policy(
-        config,
-        eos_tokens,
-        hidden=_hidden_function(network),
-        logits=partial(output_logits, config),
-        prefill=RoutedFunction(prefill),
-        decode=RoutedFunction(decode),
-    )
+    model, logits = CachedModel(prefill, extend), partial(output_logits, config)
+    return transformer_policy(config, eos_tokens, model, hidden=_hidden_function(network), logits=logits)
 
 
 def decoder_classifier(network: Any, labels: tuple[str, ...]) -> Classifier:

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from rlhfjax.core.protocols import Classifier, PackedFunction, Params
 from rlhfjax.models.layout import Layout, fitted_layout
 from rlhfjax.models.networks.layers import TransformerConfig
-from rlhfjax.protocols import Classifier, PackedFunction, Params
 
 
 def init_encoder(encoder: Any, key: jax.Array, config: TransformerConfig, labels: int) -> Params:

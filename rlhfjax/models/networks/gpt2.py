@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from rlhfjax.generation.cache import KeysValues, KVCache
+from rlhfjax.core.protocols import Classifier, Params, Policy
 from rlhfjax.models.attention.cached import CachedLayer
+from rlhfjax.models.cache import KeysValues, KVCache
 from rlhfjax.models.layout import Layout
 from rlhfjax.models.networks.decoder import Decoded, causal_attention, decoder_classifier, decoder_policy, init_decoder
 from rlhfjax.models.networks.layers import ACTIVATIONS, Linear, TransformerConfig, embedding, layer_norm, rematerialised
-from rlhfjax.protocols import Classifier, Params, Policy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +36,7 @@ class Block(nn.Module):
         c = self.config
         mixed = Linear(3 * c.hidden_size, c.dtype, name="qkv")(layer_norm(c.epsilon, "attention_norm")(x))
         queries, keys, values = (part.reshape(len(x), c.heads, -1) for part in jnp.split(mixed, 3, -1))
-        cached = None if cache is None else CachedLayer(cache, layer, c.hidden_size)
+        cached = None if cache is None else CachedLayer(cache, layout.mask, layer, c.hidden_size)
         attended = causal_attention(queries, (keys, values), layout, cached)
         # Nothing attends to the last block's output, so its rest runs only where it is read.
         if token_indices is not None:
@@ -56,7 +56,7 @@ class GPT2(nn.Module):
         c = self.config
         x = embedding(c.vocab_size, c.hidden_size, "tokens")(layout.ids(tokens))
         x += embedding(c.max_positions, c.hidden_size, "positions")(
-            layout.positions() if cache is None else cache.positions
+            layout.positions() if cache is None else cache.positions(layout.mask)
         )
         layers = []
         for i in range(c.layers):

@@ -11,12 +11,12 @@ from flax import linen as nn
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
+from rlhfjax.core.protocols import Router
 from rlhfjax.errors import require
 from rlhfjax.models.attention.softmax import KEPT_BY_REMAT
 from rlhfjax.models.quantization import dequantize
 from rlhfjax.parallel.sharding import MODULE_AXES, constrain, tensor_size
 from rlhfjax.parallel.shards import WeightShard, whole
-from rlhfjax.protocols import Router
 
 _tanh_gelu = partial(jax.nn.gelu, approximate=True)
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from rlhfjax.generation.cache import KVCache
+from rlhfjax.core.protocols import Classifier, Params, Policy
 from rlhfjax.models.attention.cached import CachedLayer
+from rlhfjax.models.cache import KVCache
 from rlhfjax.models.layout import Layout
 from rlhfjax.models.networks.decoder import Decoded, decoder_classifier, decoder_policy, init_decoder
 from rlhfjax.models.networks.layers import TRANSPOSED, Linear, embedding, scanned_remat_policy
 from rlhfjax.models.networks.llama_block import Block, LayerInputs, LayerOutputs, LlamaConfig, normalized
 from rlhfjax.models.networks.stacks import Stack, scan_section
 from rlhfjax.parallel.sharding import EXPERT_MODULES
-from rlhfjax.protocols import Classifier, Params, Policy
 
 
 class Llama(nn.Module):
@@ -30,7 +30,8 @@ class Llama(nn.Module):
         cache: KVCache | None = None,
         replay: jax.Array | None = None,
     ) -> Decoded:
-        c, ids, positions = self.config, layout.ids(tokens), layout.positions() if cache is None else cache.positions
+        c, ids = self.config, layout.ids(tokens)
+        positions = layout.positions() if cache is None else cache.positions(layout.mask)
         x = embedding(c.vocab_size, c.hidden_size, "tokens")(ids) * c.embedding_scale
         embeddings, replays = self._layer_embeddings(ids, x), _by_stack(c, replay, layout)
         copies = layout.copies() if c.router else None
@@ -123,7 +124,7 @@ def _layer(
     weights = {name: w if name in EXPERT_MODULES else jax.tree.map(own, w) for name, w in stacked[stack.name].items()}
     source = stack.kind.reads_layer
     number, layer = (config.cached_stacks.index(stack), place) if source is None else _place_in_cache(config, source)
-    cached = CachedLayer(cache, layer, config.heads * stack.kind.head_size, number)
+    cached = CachedLayer(cache, given.layout.mask, layer, config.heads * stack.kind.head_size, number)
     return block(inputs[0] | weights, x, given._replace(cached=cached, place=place))
 
 

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from rlhfjax.generation.cache import KeysValues
+from rlhfjax.core.protocols import Params
 from rlhfjax.models.attention.cached import CachedLayer
+from rlhfjax.models.cache import KeysValues
 from rlhfjax.models.experts.dispatch import Experts, mixture
 from rlhfjax.models.experts.router import RouterUsage, route
 from rlhfjax.models.layout import Layout
@@ -26,7 +27,6 @@ from rlhfjax.models.networks.layers import (
 from rlhfjax.models.networks.rope import Rotation
 from rlhfjax.models.networks.stacks import LayerKind, Section, Stack, sections_of
 from rlhfjax.parallel.sharding import EXPERT_MODULES, constrain
-from rlhfjax.protocols import Params
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 
-from rlhfjax.generation.cache import KeysValues, KVCache
+from rlhfjax.core.protocols import Budget, CachedModel, PackedFunction, Params, Policy, Read, SharedBudget
 from rlhfjax.models.attention import off_grid, on_grid
 from rlhfjax.models.attention.cached import CachedLayer
 from rlhfjax.models.attention.plain import AttentionMask, plain_attention
-from rlhfjax.models.layout import Layout, fitted_layout, shared_columns
+from rlhfjax.models.cache import KeysValues, KVCache
+from rlhfjax.models.layout import Layout, fitted_layout, last_token_indices, shared_columns
 from rlhfjax.models.networks.decoder import by_row, init_head, output_logits, transformer_policy
 from rlhfjax.models.networks.layers import (
     ACTIVATIONS,
@@ -25,7 +26,6 @@ from rlhfjax.models.networks.layers import (
     run_network,
     scanned,
 )
-from rlhfjax.protocols import Budget, PackedFunction, Params, Policy, SharedBudget
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,16 +83,14 @@ class Block(nn.Module):
         normed = rms_norm(c.epsilon, "attention_norm")(x)
         queries, new, of_prompt = heads("query", normed), (heads("key", normed), heads("value", normed)), None
         if isinstance(prompt, KVCache):
-            attended = CachedLayer(prompt, layer, queries[0].size).attend_to_response(
-                queries, *new, lambda distances: bias[jnp.minimum(distances, c.max_distance)].swapaxes(1, 2)
-            )
+            attended = CachedLayer(prompt, layout.mask, layer, queries[0].size).attend_to_response(queries, *new, bias)
         else:
             attended = attend(queries, new, layout, prompt is not None, bias)
         x += linear("attention_out", c.hidden_size, attended)
         if prompt is not None:
             queries = heads("cross_query", rms_norm(c.epsilon, "cross_norm")(x))
             if isinstance(prompt, KVCache):
-                attended = CachedLayer(prompt, layer, queries[0].size).attend_to_prompt(queries)
+                attended = CachedLayer(prompt, layout.mask, layer, queries[0].size).attend_to_prompt(queries)
             else:
                 of_prompt = heads("cross_key", prompt.states), heads("cross_value", prompt.states)
                 attended = attend(queries, of_prompt, prompt.layout, False)
@@ -162,19 +160,21 @@ def t5_policy(config: T5Config, eos_tokens: tuple[int, ...] = ()) -> Policy:
         states, _ = run(params, targets[:, written], response, encode(params, tokens[:, read], prompt))
         return response.select(states, token_indices)
 
-    def prefill(params: Params, tokens: jax.Array, mask: jax.Array, room: int) -> tuple[jax.Array, KVCache]:
+    def prefill(params: Params, tokens: jax.Array, mask: jax.Array, more_tokens: int) -> Read:
         one = Layout(jnp.ones((len(tokens), 1), bool))
         starts = jnp.full(one.mask.shape, config.start_token)
         last, (first, prompt) = run(params, starts, one, encode(params, tokens, Layout(mask)))
-        return last, KVCache.prefilled([by_row(prompt, Layout(mask))], mask, room, first=by_row(first, one))
+        return Read(
+            last, KVCache.prefilled([by_row(prompt, Layout(mask))], mask, more_tokens, first=by_row(first, one))
+        )
 
-    def decode(params: Params, cache: KVCache, tokens: jax.Array) -> tuple[jax.Array, KVCache]:
-        last, (new, _) = run(params, tokens[:, None], Layout(jnp.ones((len(tokens), 1), bool)), cache)
-        return last, cache.advanced(new)
+    def extend(params: Params, cache: KVCache, tokens: jax.Array, counts: jax.Array) -> Read:
+        layout = Layout(jnp.arange(tokens.shape[1]) < counts[:, None])
+        states, (new, _) = run(params, tokens, layout, cache)
+        return Read(layout.select(states, last_token_indices(layout.mask)), cache.extended(counts, new))
 
     def logits(params: Params, hidden: jax.Array) -> jax.Array:
         return output_logits(config, params, hidden * config.output_scale)
 
-    return transformer_policy(
-        config, eos_tokens, hidden=PackedFunction(hidden), logits=logits, prefill=prefill, decode=decode
-    )
+    model = CachedModel(prefill, extend)
+    return transformer_policy(config, eos_tokens, model, hidden=PackedFunction(hidden), logits=logits)

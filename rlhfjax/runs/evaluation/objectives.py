@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from jax.sharding import Mesh
 
 from rlhfjax.algorithms.dpo import PAIR_LOSSES
+from rlhfjax.core.sections import section
 from rlhfjax.data.reading.columns import DataOptions, find_columns, list_columns
 from rlhfjax.data.reading.sources import EVAL_SPLITS, records, source_name
 from rlhfjax.errors import UserError, flag, require
@@ -15,7 +16,6 @@ from rlhfjax.recipes.offline import OfflineRecipe, OfflineSettings, ReferenceSet
 from rlhfjax.rewards.classifier import _trained_form
 from rlhfjax.runs.evaluation.settings import EvalSettings
 from rlhfjax.runs.saved_models import Loaded, SavedModel
-from rlhfjax.sections import section
 
 LOSS_SETTINGS = {"loss", "beta", "label_smoothing", "simpo_margin", "sft_coef", "margin", "center_coef", "max_length"}
 LOSS_SETTINGS |= {"desirable_weight", "undesirable_weight"}

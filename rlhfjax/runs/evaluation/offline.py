@@ -9,14 +9,16 @@ import numpy as np
 import optax
 
 from rlhfjax.algorithms import Batch, TrainState
-from rlhfjax.algorithms.offline import OfflineAlgorithm
-from rlhfjax.algorithms.state import Frozen
+from rlhfjax.core.sections import section
 from rlhfjax.data.batching.order import single_pass
 from rlhfjax.data.reading.columns import DataOptions
 from rlhfjax.data.tokenizing.rendering import Renderer
+from rlhfjax.learning.offline import OfflineAlgorithm
+from rlhfjax.learning.state import Frozen
 from rlhfjax.parallel import to_host
 from rlhfjax.parallel.devices import Devices
 from rlhfjax.recipes.loading import check_one_vocabulary
+from rlhfjax.recipes.offline import check_max_length
 from rlhfjax.reports.console import progress, say
 from rlhfjax.runs.as_trained import as_trained
 from rlhfjax.runs.batches import Batches, make_encoder
@@ -25,7 +27,6 @@ from rlhfjax.runs.evaluation.results import Evaluated, Figure, as_result, check_
 from rlhfjax.runs.evaluation.settings import EvalSettings
 from rlhfjax.runs.origins import prepare_with_origins
 from rlhfjax.runs.saved_models import Loaded, SavedModel
-from rlhfjax.sections import section
 
 MOST_JACKKNIFE_UNITS = 1000
 """Each one costs a pass over every row's results, so more rows than this are left out in groups."""
@@ -63,6 +64,7 @@ def _evaluated(
     recipe, load = objective.recipe, saved.classifier if saved.is_classifier else saved.policy
     model, params = load(s.dtype, s.quantize, devices.mesh)
     s, settings = as_trained(s, saved, model, beside).settings, objective.settings_for(saved, model)
+    check_max_length(s.max_length, model.network.max_positions)
     max_length = settings.longest_sequence(model.network.max_positions)
     encoder = make_encoder(recipe, settings, model.tokenizer, Renderer.for_data(model.tokenizer, s), max_length)
     table, origins = prepare_with_origins(s.data, encoder, section(s, DataOptions))

@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from rlhfjax.algorithms.sampler import Snapshot
+from rlhfjax.core.sections import section
 from rlhfjax.data.reading.columns import DataOptions
-from rlhfjax.generation import Sampling
 from rlhfjax.parallel.devices import Devices
 from rlhfjax.recipes.defaults import ending_turns, response_tokens
 from rlhfjax.reports.console import progress, say
@@ -20,8 +19,11 @@ from rlhfjax.runs.evaluation.settings import EvalSettings
 from rlhfjax.runs.evaluation.statistics import is_binary, pass_at_k, pass_sizes, prompt_means
 from rlhfjax.runs.origins import prepare_with_origins
 from rlhfjax.runs.saved_models import SavedModel
-from rlhfjax.runs.task import Answered, Task
-from rlhfjax.sections import section
+from rlhfjax.sampling.scheduler import Sampler
+from rlhfjax.sampling.settings import Sampling
+from rlhfjax.sampling.slots import Weights
+from rlhfjax.tasks.options import TaskOptions
+from rlhfjax.tasks.task import Collected, Task
 
 
 def evaluate_responses(s: EvalSettings, models: list[SavedModel], devices: Devices) -> dict[str, Any]:
@@ -59,7 +61,7 @@ def _responses(
     model, params = saved.policy(s.dtype, s.quantize, devices.mesh)
     s, trained_tokens = as_trained(s, saved, model, models)
     model = ending_turns(model, s)
-    task = Task(s, model, devices)
+    task = Task(section(s, TaskOptions), model, devices)
     table, origins = prepare_with_origins(s.data, task.encoder, section(s, DataOptions))
     tokens = response_tokens(s, model.network.max_positions, int(table.column("length").max()), trained_tokens)
     s = dataclasses.replace(s, max_new_tokens=tokens)
@@ -67,20 +69,20 @@ def _responses(
     check_paired(earlier, saved.name, origins)
     task.load_rewards()
 
-    def measure(answered: Answered) -> Figures:
-        figures = reward_figures(task, answered) | length_figures(devices, answered)
+    def measure(collected: Collected) -> Figures:
+        figures = reward_figures(task, collected) | length_figures(devices, collected)
         return figures | ({"unscored": np.isnan(figures["reward"]).astype(np.float32)} if task.has_rewards else {})
 
     key = np.asarray(jax.random.key_data(jax.random.key(s.seed)))
-    snapshot = Snapshot(params, None, key, np.int32(0))
     kinds = {"greedy": (section(s, Sampling, temperature=0.0, top_k=0, top_p=1.0), 1)}
     if s.samples:
         kinds["sampled"] = section(s, Sampling), s.samples
     found = {}
     for kind, (sampling, samples) in kinds.items():
-        prompts, parts = PromptPass(task, model, devices, table, sampling, samples, s.batch_size), []
+        sampler = Sampler(model.network, sampling, devices.sampling_mesh)
+        prompts, parts = PromptPass(task, sampler, devices, table, samples, s.batch_size), []
         with progress(kind, 0, len(prompts)) as advance, closing(task):
-            for part in prompts.parts(snapshot, measure):
+            for part in prompts.parts(Weights(params), key, measure):
                 parts.append(part)
                 advance(f"{len(parts)} of {len(prompts)} batches")
         found[kind] = {name: x.reshape(len(table), samples) for name, x in joined(parts).items()}

@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlhfjax.algorithms.sampler import Snapshot
 from rlhfjax.data.batching.buckets import prompt_widths
 from rlhfjax.data.tokenizing.table import Table
-from rlhfjax.generation import Sampling, check_fits
-from rlhfjax.hub import Pretrained
-from rlhfjax.models import Policy
-from rlhfjax.parallel import to_host
+from rlhfjax.learning.state import sampling_keys
 from rlhfjax.parallel.devices import Devices
-from rlhfjax.runs.task import Answered, Task
+from rlhfjax.sampling.scheduler import Sampler
+from rlhfjax.sampling.settings import check_fits
+from rlhfjax.sampling.slots import Weights
+from rlhfjax.tasks.task import Collected, Task
 
 Figures = dict[str, np.ndarray]
 """By name, with one value for each response, and NaN where it has none."""
@@ -38,16 +37,16 @@ def joined(parts: Iterable[Part]) -> Figures:
     }
 
 
-def reward_figures(task: Task, answered: Answered) -> Figures:
+def reward_figures(task: Task, collected: Collected) -> Figures:
     """The weighted sum, each reward by name, and the counts of episodes."""
-    scores = task.scores(answered)
+    scores = task.scores(collected)
     return ({"reward": scores.values} if task.has_rewards else {}) | scores.figures
 
 
-def length_figures(devices: Devices, answered: Answered) -> Figures:
+def length_figures(devices: Devices, collected: Collected) -> Figures:
     """An episode's length is that of the model's own turns."""
-    mask, ended = to_host((answered.responses.mask, answered.responses.ended))
-    lengths, ended = devices.all_rows(np.stack([mask.sum(1), ended], 1, dtype=np.float32)).T
+    own = np.array([(x.response.mask.sum(), x.ended) for x in collected.trajectories], np.float32)
+    lengths, ended = devices.all_rows(own).T
     return {"response_length": lengths, "ended": ended}
 
 
@@ -58,35 +57,27 @@ class PromptPass:
     """
 
     def __init__(
-        self,
-        task: Task,
-        model: Pretrained[Policy],
-        devices: Devices,
-        table: Table,
-        sampling: Sampling,
-        samples: int,
-        batch_size: int,
-        slots: int | None = None,
+        self, task: Task, sampler: Sampler, devices: Devices, table: Table, samples: int, batch_size: int
     ) -> None:
         self._task, self._table, self._samples, self._total = task, table, samples, len(table) * samples
         self._size = min(batch_size, self._total + -self._total % devices.count)
-        group, self._lengths = math.gcd(self._size, samples), table.column("length")
-        self._widths = prompt_widths(self._lengths, self._size // group, sampling.max_new_tokens)
-        check_fits(model.network, sampling, self._widths[-1])
-        self._respond = task.responder(sampling, group, slots)
+        self._sampler, self._own = sampler, devices.own_rows(self._size)
+        self._group, self._lengths = math.gcd(self._size, samples), table.column("length")
+        self._widths = prompt_widths(self._lengths, self._size // self._group, sampler.sampling.max_new_tokens)
+        check_fits(sampler.policy, sampler.sampling, self._widths[-1])
 
     def __len__(self) -> int:
         """The number of batches."""
         return math.ceil(self._total / self._size)
 
     def parts(
-        self, snapshot: Snapshot, measure: Callable[[Answered], Figures], step: int = 0, total_steps: int = 0
+        self, weights: Weights, key: Any, measure: Callable[[Collected], Figures], step: int = 0, total_steps: int = 0
     ) -> Iterator[Part]:
         """`step` and `total_steps` are for rewards that read them."""
         for start in range(0, self._total, self._size):
             places = start + np.arange(self._size)
-            draws = np.stack(np.divmod(np.minimum(places, self._total - 1), self._samples), 1, dtype=np.int32)
-            rows = draws[:, 0]
+            rows, samples = np.divmod(np.minimum(places, self._total - 1), self._samples)
             width = next(width for width in self._widths if width >= self._lengths[rows].max())
-            batch = self._task.batch(self._table, rows, width)._replace(step=step, total_steps=total_steps)
-            yield Part(measure(self._respond(snapshot._replace(draws=draws), batch)), places < self._total)
+            batch = self._task.batch(self._table, rows, width, self._group)._replace(step=step, total_steps=total_steps)
+            keys = np.asarray(sampling_keys(key, 0, rows[self._own], samples[self._own]))
+            yield Part(measure(self._task.collect(self._sampler, weights, batch, keys)), places < self._total)

@@ -6,10 +6,10 @@ from typing import Literal
 
 from rlhfjax.data.reading.sources import Source
 from rlhfjax.errors import require, require_between, require_not_negative, require_positive
-from rlhfjax.generation import Sampling
 from rlhfjax.models.quantization import Quantization
 from rlhfjax.recipes.loading import ModelOptions
-from rlhfjax.recipes.online import TaskOptions
+from rlhfjax.sampling.settings import Sampling
+from rlhfjax.tasks.options import TaskOptions
 
 
 @dataclass(frozen=True, kw_only=True)

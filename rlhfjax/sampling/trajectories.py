@@ -1,0 +1,93 @@
+"""What the sampler is given and returns: padded batches on the devices, and flat trajectories on the host."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+
+class Prompts(struct.PyTreeNode):
+    tokens: jax.Array
+    """`[B, P]`, padded on either side."""
+    mask: jax.Array
+    """`[B, P]`, true at real tokens. Every row needs one."""
+    limits: jax.Array | None = None
+    """`[B]`, each row's longest response, up to `max_new_tokens`."""
+
+    def repeated(self, times: int) -> Self:
+        return jax.tree.map(lambda x: jnp.repeat(x, times, 0), self)
+
+    def left_padded(self) -> Self:
+        chex.assert_rank(self.tokens, 2)
+        chex.assert_equal_shape([self.tokens, self.mask])
+        mask = self.mask.astype(bool)
+        order = jnp.argsort(mask, stable=True)
+        return self.replace(tokens=jnp.take_along_axis(self.tokens, order, 1), mask=jnp.sort(mask))
+
+
+class TokenRecord(NamedTuple):
+    """What is kept of each token. The arrays have the same leading axes, and 0 where a token was not sampled."""
+
+    tokens: Any
+    mask: Any
+    """True if it was sampled, and false in an observation."""
+    logprobs: Any
+    """Under the distribution that it was drawn from."""
+    entropy: Any
+    values: Any
+    """A value head's, before the token was drawn; None without one."""
+    kept: Any
+    """`[..., V / 8]`, the tokens that top-k and top-p allowed, one bit each; None without them."""
+    routing: Any
+    """`[..., layers * chosen]`, its experts, even in an observation; None without experts."""
+
+
+class Trajectory(NamedTuple):
+    """One response or episode, in numpy arrays with no padding."""
+
+    prompt: list[int]
+    prompt_routing: np.ndarray | None
+    response: TokenRecord
+    ended: bool
+    """By itself, and not at a limit."""
+
+
+class Responses(struct.PyTreeNode):
+    """A batch of trajectories, padded. The fields from `logprobs` on are those of a `TokenRecord`, `[B, T, ...]`."""
+
+    prompts: Prompts
+    """Left-padded."""
+    tokens: jax.Array
+    """`[B, T]`, with the EOS or stop token that ended the row, and 0 after it."""
+    lengths: jax.Array
+    ended: jax.Array
+    """`[B]`, true if the row ended by itself and not at its limit."""
+    mask: jax.Array
+    """`[B, T]`, the tokens to train on: at first, all that were sampled."""
+    logprobs: jax.Array
+    entropy: Any = None
+    values: Any = None
+    kept: Any = None
+    routing: Any = None
+    """Of the prompt too, so `[B, P + T, layers * chosen]`."""
+
+
+def padded(rows: Sequence[Any], width: int, *, left: bool = False) -> np.ndarray:
+    """`[len(rows), width, ...]` from arrays that differ in length, with 0 beside them."""
+    batch = np.zeros((len(rows), width, *rows[0].shape[1:]), rows[0].dtype)
+    for target, row in zip(batch, rows, strict=True):
+        target[slice(width - len(row), None) if left else slice(len(row))] = row
+    return batch
+
+
+def padded_prompts(prompts: list[list[int]], width: int) -> Prompts:
+    """On the left, in numpy arrays."""
+    arrays: Any = (
+        padded([np.asarray(x, np.int32) for x in prompts], width, left=True),
+        padded([np.ones(len(x), bool) for x in prompts], width, left=True),
+    )
+    return Prompts(*arrays)
