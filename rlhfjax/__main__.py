@@ -1,3 +1,3 @@
-from rlhfjax.cli import main
+from rlhfjax.cli import start
 
-raise SystemExit(main())
+raise SystemExit(start())

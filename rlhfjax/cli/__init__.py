@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 import jax
 
-from rlhfjax.cli.allocator import tune_allocator
+from rlhfjax.cli.allocator import restart_with_huge_pages, tune_allocator
 from rlhfjax.cli.threads import add_threads_for_cpu_devices
 from rlhfjax.errors import UserError
 
@@ -29,6 +29,12 @@ COMMANDS = {
     "report": "write the report of a run, or of several overlaid",
 }
 USAGE = "usage: rlhfjax COMMAND [--help]\n\n" + "\n".join(f"  {name:10}{text}" for name, text in COMMANDS.items())
+
+
+def start() -> int:
+    """As the program of a process of its own."""
+    restart_with_huge_pages()
+    return main()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from rlhfjax.core._inputs import as_float, as_mask, assert_scalars, masked_inputs
-from rlhfjax.core.sampling import log_partition, policy_logits
+from rlhfjax.core.sampling import entropy_of, log_partition, policy_logits
 
 
 def _logratios(logprobs: ArrayLike, ref_logprobs: ArrayLike, mask: ArrayLike | None) -> jax.Array:
@@ -125,8 +125,8 @@ def token_entropy(
     >>> round(float(token_entropy(jnp.zeros(2))), 3)
     0.693
     """
-    logprobs = _normalised(policy_logits(logits, temperature, allowed, mask))
-    return jnp.where(as_mask(mask, logprobs.shape[:-1]), _expectation(logprobs, -logprobs), 0)
+    entropy = entropy_of(policy_logits(logits, temperature, allowed, mask))
+    return jnp.where(as_mask(mask, entropy.shape), entropy, 0)
 
 
 def _normalised(logits: jax.Array) -> jax.Array:

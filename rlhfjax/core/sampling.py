@@ -42,6 +42,12 @@ def log_partition(logits: jax.Array) -> jax.Array:
     return jnp.log(jnp.exp(logits).sum(-1))
 
 
+def entropy_of(logits: jax.Array) -> jax.Array:
+    """Of `policy_logits`. It needs no exponentials but those of `log_partition`."""
+    weights = jnp.exp(logits)
+    return log_partition(logits) - (weights * jnp.where(weights > 0, logits, 0)).sum(-1) / weights.sum(-1)
+
+
 def _is_token(logits: jax.Array, tokens: jax.Array) -> jax.Array:
     return jnp.arange(logits.shape[-1]) == tokens[..., None]
 

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from rlhfjax.core import token_entropy
 from rlhfjax.core.protocols import Cache, CachedModel, Params, Policy
-from rlhfjax.core.sampling import draw_tokens, policy_logits, truncate
+from rlhfjax.core.sampling import draw_tokens, entropy_of, policy_logits, truncate
 from rlhfjax.core.values import head_values
 from rlhfjax.parallel.sharding import platform
 from rlhfjax.parallel.shards import any_while_decoding
@@ -173,7 +172,7 @@ class SlotFunctions:
             if sampling.records_kept:
                 allowed = truncate(logits, sampling.top_k, sampling.top_p if sampling.top_p < 1 else None)
                 logits, kept = jnp.where(allowed, logits, -jnp.inf), jnp.packbits(allowed)
-            return *draw_tokens(jax.random.fold_in(key, place), logits), token_entropy(logits), kept
+            return *draw_tokens(jax.random.fold_in(key, place), logits), entropy_of(logits), kept
 
         at_once = _largest_divisor(len(logits), ROWS_DRAWN_AT_ONCE)
         if at_once == len(logits) or at_once < ROWS_DRAWN_AT_ONCE // 4:
