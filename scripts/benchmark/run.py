@@ -183,18 +183,13 @@ def run_ours(settings: Settings, scratch: Path, once: bool) -> Result:
     """The real command, with its checkpoint and export. First with an empty compilation cache, then from the cache."""
 
     def run(out: Path, **changes: Any) -> tuple[list[dict[str, float]], float]:
-        program = [Path(__file__).with_name("phases.py"), phases] if "chat" in settings else ["-m", "rlhfjax"]
-        command = [sys.executable, *program, *command_line(settings | changes, out)]
+        command = [sys.executable, "-m", "rlhfjax", *command_line(settings | changes, out)]
         return measure(command, out, JAX_COMPILATION_CACHE_DIR=str(scratch / "cache"))
 
-    phases = scratch / "phases.json"
     lines, peak_gb = run(scratch / "cold")
     cold = summary(lines, peak_gb)
-    if "chat" in settings:
-        timed = json.loads(phases.read_text())
-        lines = [line | {name: timed[name][line["step"]] for name in timed} for line in lines]
-        means = {name: statistics.mean(x[name] for x in warm_steps(lines)) for name in timed if name.endswith("_s")}
-        cold |= means | {"host_s": cold["mean_s"] - sum(means.values())}
+    phases = [name for name in ("sampling", "scoring", "update") if f"{name}_seconds" in lines[0]]
+    cold |= {f"{name}_s": statistics.mean(x[f"{name}_seconds"] for x in warm_steps(lines)) for name in phases}
     has_other_passes = settings.keys() & {"preset", "critic", "reference"}
     if (settings["model"] == MODEL or "chat" in settings) and not has_other_passes:
         rate, flops = product_rate(), needed_flops(settings, warm_steps(lines))

@@ -59,9 +59,13 @@ def main() -> None:
                 process.kill()
         if any(process.returncode for process in processes.values()):
             sys.exit("A run failed. Its output is above.")
-        this, other = ([x["step_seconds"] for x in warm_steps(read_log(out / METRICS))] for out in checkouts)
-    ratio = statistics.median(this) / statistics.median(other)
-    print(json.dumps({"workload": arguments.workload, "step_over_the_other": round(ratio, 3)}))
+        this, other = (warm_steps(read_log(out / METRICS)) for out in checkouts)
+
+    def ratio(name: str) -> float:
+        return round(statistics.mean(x[name] for x in this) / statistics.mean(x[name] for x in other), 3)
+
+    names = [name for name in this[0] if name.endswith(("_seconds", "_per_second")) and name in other[0]]
+    print(json.dumps({"workload": arguments.workload} | {f"{name}_ratio": ratio(name) for name in names}))
 
 
 if __name__ == "__main__":
