@@ -24,7 +24,7 @@ Carry = TypeVar("Carry")
 
 MOST_TOKENS = {"cpu": 2304, "tpu": 10240, "gpu": 10240}
 """In a pack, unless one row is longer. More would take memory and be no faster."""
-CPU_SIZES = (0.3, 0.5, 0.65, 0.8, 1.0)
+CPU_SIZES = (0.3, 0.55, 0.75, 0.9, 1.0)
 """A CPU's batch is only a few packs, so they come in these shares of the largest, and each takes the least it fits."""
 SHORTEST_SIZED = 33
 """With a lower limit on responses there is one size, since more take longer to compile than they save."""
