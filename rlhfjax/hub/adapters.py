@@ -1,7 +1,6 @@
 """PEFT's LoRA folders, in and out."""
 
 import json
-import pathlib
 from collections.abc import Collection
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from rlhfjax.core.protocols import Params
 from rlhfjax.errors import UserError, reading, require
@@ -123,9 +122,10 @@ def _wrapper_name(parameter: str, targets: Collection[str]) -> str:
     return module + ".base_layer" * (len(adapted) - 1 - adapted.index(own)) if own in adapted else parameter
 
 
-def write_adapter(
-    folder: pathlib.Path, architecture: Architecture, params: Params, base: str, fingerprint: str | None, task: str
-) -> None:
+def adapter_files(
+    architecture: Architecture, params: Params, base: str, fingerprint: str | None, task: str
+) -> dict[str, bytes]:
+    """By name, with the config last."""
     tensors: dict[str, Any] = {}
     adapted, heads, rank, weights = set(), set(), 0, flatten_dict(adapter_of(params))
     of_experts = (
@@ -162,9 +162,11 @@ def write_adapter(
         "modules_to_save": sorted(heads) or None,
         "fan_in_fan_out": not architecture.blocks_transposed,
     }
-    (folder / ADAPTER_CONFIG).write_text(json.dumps(options, indent=2) + "\n")
     codes = {x.dtype.name for path, x in flatten_dict(params).items() if path[-1] == "codes"}
     quantize = "nf4" if "uint8" in codes else "int8" if "int8" in codes else None
-    (folder / BASE_STORAGE).write_text(json.dumps({"quantize": quantize, "fingerprint": fingerprint}) + "\n")
     contiguous = {PREFIX + name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    save_file(contiguous, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    return {
+        ADAPTER_WEIGHTS: save(contiguous, {"format": "pt"}),
+        BASE_STORAGE: (json.dumps({"quantize": quantize, "fingerprint": fingerprint}) + "\n").encode(),
+        ADAPTER_CONFIG: (json.dumps(options, indent=2) + "\n").encode(),
+    }

@@ -4,10 +4,8 @@ import copy
 import json
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from operator import itemgetter
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import jax
@@ -20,11 +18,11 @@ from safetensors.numpy import save, save_file
 
 from rlhfjax.core.protocols import Params
 from rlhfjax.errors import require
-from rlhfjax.hub.adapters import write_adapter
+from rlhfjax.hub.adapters import adapter_files
 from rlhfjax.hub.architectures import Architecture, architecture_of
-from rlhfjax.hub.files import ADAPTER_CONFIG, WEIGHTS, WEIGHTS_INDEX
+from rlhfjax.hub.files import WEIGHTS, WEIGHTS_INDEX
 from rlhfjax.hub.load import Pretrained
-from rlhfjax.hub.metadata import write_config, write_tokenizer
+from rlhfjax.hub.metadata import config_file, tokenizer_files
 from rlhfjax.hub.weights import WeightReader
 from rlhfjax.models import Policy
 from rlhfjax.models.lora import adapter_of, block_matrices, merged_kernel, overlay
@@ -60,16 +58,13 @@ def export_model(
         tensors = _with_other_towers(tensors, model._source.weights)
     try:
         if jax.process_index() == 0:
-            with _small_files(target, last="config.json") as small:
-                write_tokenizer(small, model.tokenizer, model._source)
-                _write_configs(small, architecture, model, dtype)
-                if value_head is not None:
-                    linear = {
-                        "weight": np.array(value_head["kernel"])[None],
-                        "bias": np.array(value_head["bias"])[None],
-                    }
-                    _save(linear, small / VALUE_HEAD)
-                _write_shards(target, tensors, is_indexed=value_head is not None)
+            files = tokenizer_files(model.tokenizer, model._source)
+            if value_head is not None:
+                linear = {"weight": np.array(value_head["kernel"])[None], "bias": np.array(value_head["bias"])[None]}
+                files[VALUE_HEAD] = save(linear, {"format": "pt"})
+            files |= _config_files(architecture, model, dtype)
+            _write_shards(target, tensors, is_indexed=value_head is not None)
+            _write_in_order(target, files)
     finally:
         if jax.process_count() > 1:  # gathering a sharded weight needs every host, even one that cannot write
             deque(tensors, maxlen=0)
@@ -81,10 +76,9 @@ def export_adapter(folder: str | Path, model: Pretrained[Any], params: Params) -
     task = task if isinstance(model.network, Policy) else "SEQ_CLS"
     params = overlay(params, jax.tree.map(_whole, adapter_of(params)))
     if jax.process_index() == 0:
-        with _small_files(locate(folder), last=ADAPTER_CONFIG) as small:
-            write_tokenizer(small, model.tokenizer, model._source)
-            fingerprint = model._source.base_fingerprint if model._source else None
-            write_adapter(small, architecture_of(model.config), params, model.base, fingerprint, task)
+        fingerprint = model._source.base_fingerprint if model._source else None
+        adapter = adapter_files(architecture_of(model.config), params, model.base, fingerprint, task)
+        _write_in_order(locate(folder), tokenizer_files(model.tokenizer, model._source) | adapter)
 
 
 def surviving_share(model: Pretrained[Any], params: Params, start: Params, dtype: str) -> float | None:
@@ -97,18 +91,14 @@ def surviving_share(model: Pretrained[Any], params: Params, start: Params, dtype
     return surviving / changed if changed else None
 
 
-@contextmanager
-def _small_files(target: Location, last: str) -> Iterator[Path]:
-    """A folder for them, from which they are copied at the end. Without `last`, half an export is taken for none."""
-    with TemporaryDirectory(prefix="rlhfjax-") as folder:
-        yield Path(folder)
-        for path in sorted(Path(folder).rglob("*"), key=lambda path: path.name == last):
-            if path.is_file():
-                write_file(target / path.relative_to(folder).as_posix(), path.read_bytes())
+def _write_in_order(folder: Location, files: dict[str, bytes]) -> None:
+    """The config must come last, so that half an export is taken for none."""
+    for name, content in files.items():
+        write_file(folder / name, content)
 
 
-def _write_configs(folder: Path, architecture: Architecture, model: Pretrained[Any], dtype: str) -> None:
-    config = copy.deepcopy(model.config)
+def _config_files(architecture: Architecture, model: Pretrained[Any], dtype: str) -> dict[str, bytes]:
+    config, files = copy.deepcopy(model.config), {}
     config.dtype = dtype
     config.architectures = [architecture.classifier_class]
     if isinstance(model.network, Policy):
@@ -121,8 +111,8 @@ def _write_configs(folder: Path, architecture: Architecture, model: Pretrained[A
         }
         if config.is_encoder_decoder:
             special["decoder_start_token_id"] = architecture.config(config).start_token
-        (folder / "generation_config.json").write_text(json.dumps(special, indent=2))
-    write_config(folder, config, model._source, dtype)
+        files["generation_config.json"] = json.dumps(special, indent=2).encode()
+    return files | {"config.json": config_file(config, model._source, dtype)}
 
 
 def _whole(x: Any) -> np.ndarray:

@@ -16,7 +16,7 @@ ROPE_BASES = {
 """transformers 4's names, where they are not rope_theta."""
 
 
-def write_config(folder: Path, config: Any, source: Source | None, dtype: str) -> None:
+def config_file(config: Any, source: Source | None, dtype: str) -> bytes:
     if source is None:
         stored = json.loads(config.to_json_string())
     else:
@@ -28,7 +28,7 @@ def write_config(folder: Path, config: Any, source: Source | None, dtype: str) -
         part |= _older_rope_options(part) | part
         if part.get("model_type") == "qwen3_moe" and "num_local_experts" in part:
             part["num_experts"] = part["num_local_experts"]  # the only name that transformers 4 reads
-    (folder / "config.json").write_bytes(_encoded(stored))
+    return _encoded(stored)
 
 
 def _with_changes(stored: Json, before: Json, now: Json) -> Json:
@@ -59,7 +59,7 @@ def _older_rope_options(config: Json) -> Json:
     return {name: value for name, value in found.items() if value is not None}
 
 
-def write_tokenizer(folder: Path, tokenizer: Any, source: Source | None) -> None:
+def tokenizer_files(tokenizer: Any, source: Source | None) -> dict[str, bytes]:
     files = _saved(tokenizer)
     if source is not None and source.has_tokenizer_files:
         own, before = source.tokenizer_checkpoint, _saved(source.tokenizer())
@@ -76,15 +76,13 @@ def write_tokenizer(folder: Path, tokenizer: Any, source: Source | None) -> None
                 files["special_tokens_map.json"] = _encoded(special | {x: changed[x] for x in special if x in changed})
         files = source.base.contents(*PROCESSOR_FILES) | files
     files["tokenizer_config.json"] = _encoded(_with_older_names(json.loads(files["tokenizer_config.json"])))
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
+    return files
 
 
 def _saved(tokenizer: Any) -> dict[str, bytes]:
     with TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
-        return {str(x.relative_to(folder)): x.read_bytes() for x in Path(folder).rglob("*") if x.is_file()}
+        return {x.relative_to(folder).as_posix(): x.read_bytes() for x in Path(folder).rglob("*") if x.is_file()}
 
 
 def _vocabulary(files: dict[str, bytes]) -> Json:
