@@ -1,7 +1,6 @@
 """Text in, text out, from any model or run."""
 
 import dataclasses
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 from rlhfjax.core.sections import section
 from rlhfjax.data.reading.columns import ChatOptions
 from rlhfjax.data.tokenizing.rendering import Renderer
-from rlhfjax.data.tokenizing.tokens import prompt_tokens
+from rlhfjax.data.tokenizing.tokens import PromptTokenizer
 from rlhfjax.errors import require, require_between, require_positive
 from rlhfjax.models import Sampling
 from rlhfjax.models.quantization import Quantization
@@ -81,7 +80,7 @@ class Generator:
         tokenizer, system = self.model.tokenizer, {"role": "system", "content": self.settings.system_prompt}
         contents = ([system, {"role": "user", "content": text}] if system["content"] else text for text in prompts)
         texts = [self.renderer.prompt("--prompt", content) for content in contents]
-        rows = [tokens for tokens, _ in prompt_tokens(tokenizer, texts, sys.maxsize, keep_start=True)]
+        rows = PromptTokenizer(tokenizer)(texts)
         width, size = max(map(len, rows)), min(self.settings.batch_size, len(rows))
         self.fit_responses_to(width)
 

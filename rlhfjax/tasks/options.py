@@ -54,5 +54,5 @@ class TaskOptions(EpisodeOptions, RewardOptions, DataOptions):
         return self.max_prompt_tokens or sys.maxsize
 
     def prompt_encoder(self, tokenizer: Any, renderer: Renderer, tool_schemas: list[Any]) -> PromptEncoder:
-        chat, options = bool(tool_schemas), {"tools": tool_schemas} if tool_schemas else {}
-        return PromptEncoder(tokenizer, renderer, self.prompt_limit, self.keep_prompt, chat, options)
+        options = {"tools": tool_schemas} if tool_schemas else {}
+        return PromptEncoder(tokenizer, renderer, self.prompt_limit, self.keep_prompt, options)

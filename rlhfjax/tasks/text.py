@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from tokenizers.decoders import DecodeStream
 
 from rlhfjax.data.tokenizing.prompts import PromptSource
-from rlhfjax.data.tokenizing.tokens import feeds_encoder, markers, pad, prompt_tokens
+from rlhfjax.data.tokenizing.tokens import PromptTokenizer, feeds_encoder, markers, pad
 from rlhfjax.errors import require
 from rlhfjax.hub import Pretrained
 from rlhfjax.models import Policy, Prompts, Responses
@@ -23,7 +23,8 @@ TokenIds = tuple[list[int], list[int]]
 def encode_prompts(tokenizer: Any, texts: Sequence[str], width: int, *, keep_start: bool = False) -> Prompts:
     """Prompts `[len(texts), width]`. A longer text keeps its end, or its start. One `width` means one compilation."""
     require(len(texts) and not isinstance(texts, str), "Prompts must be a list of one or more texts.")
-    rows = [tokens for tokens, _ in prompt_tokens(tokenizer, texts, width, keep_start)]
+    tokenize = PromptTokenizer(tokenizer)
+    rows = [tokenize.cut(ids, width, keep_start) for ids in tokenize(texts)]
     return Prompts(*map(jnp.asarray, pad(rows, width)))
 
 

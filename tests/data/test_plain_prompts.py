@@ -76,7 +76,7 @@ def test_a_bare_prompt_and_an_encoder_that_insists():
     tokenizer.chat_template = TEXT_ONLY
     renderer = Renderer.for_data(tokenizer, ChatOptions(chat=True))
     assert renderer.prompt("", "Q") == renderer.prompt("", ASKED) == ASKED
-    encoder = PromptEncoder(tokenizer, Renderer(tokenizer), sys.maxsize, "auto", True, {"tools": []})
+    encoder = PromptEncoder(tokenizer, Renderer(tokenizer), sys.maxsize, "auto", {"tools": []})
     assert ASKED in prepare(datasets.Dataset.from_dict({"prompt": ["Q"]}), encoder, DataOptions()).summary
     with pytest.raises(UserError, match="tools cannot be added"):
         prepare(datasets.Dataset.from_dict({"prompt": [ASKED]}), encoder, DataOptions())

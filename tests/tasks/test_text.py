@@ -114,7 +114,7 @@ def test_a_base_models_turn_is_closed_once_though_the_templates_token_is_no_eos(
 
 
 def test_a_row_may_not_describe_a_tool_that_cannot_be_called():
-    encoder = PromptEncoder(TOKENIZER, Renderer(TOKENIZER), 64, chat=True, template_options={"tools": describe([add])})
+    encoder = PromptEncoder(TOKENIZER, Renderer(TOKENIZER), 64, template_options={"tools": describe([add])})
     row = {
         "prompt": [{"role": "user", "content": "It"}],
         "tools": '[{"type": "function", "function": {"name": "seek"}}]',

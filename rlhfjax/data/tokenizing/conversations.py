@@ -30,8 +30,8 @@ class Rendered:
     """The start and end of each trained stretch of `text`."""
     replies: list[int] = field(default_factory=list)
     """Where the trained replies stand among the conversation's messages."""
-    prompt_ends: list[int] = field(default_factory=list)
-    """Where sampling would take over in `text`. No token may span such a place."""
+    is_as_sampled: bool = False
+    """Whether each trained stretch starts where sampling would take over. No token may span such a place."""
     has_ended: bool = True
     """Whether an EOS follows."""
 
@@ -48,11 +48,10 @@ def render_replies(
         start = len(reply.context)
         end = _end_in_history(template, texts[0], reply, messages[index], added_tokens) if texts else None
         if end is None:
-            texts.insert(0, Rendered(reply.context + reply.text, []))
+            texts.insert(0, Rendered(reply.context + reply.text, [], is_as_sampled=True))
             end = len(texts[0].text)
         texts[0].trained.insert(0, (start, end))
         texts[0].replies.insert(0, index)
-        texts[0].prompt_ends.insert(0, start)
     for rendered in texts:
         last = rendered.replies[-1]
         notes |= omissions(template, messages[:last], rendered.text[: rendered.trained[-1][0]], True)
@@ -148,7 +147,7 @@ def in_one_text(template: Template, messages: Messages, texts: list[Rendered]) -
             kept + between + later.text[start:],
             [(a, min(b, len(kept))) for a, b in whole.trained] + [(a + shift, b + shift) for a, b in later.trained],
             whole.replies + later.replies,
-            whole.prompt_ends + [end + shift for end in later.prompt_ends],
+            is_as_sampled=True,
         )
     return whole
 

@@ -43,7 +43,7 @@ class ObservationEncoder:
     def of_prompt(self, messages: Messages, index: int, text: str, options: dict[str, Any]) -> list[int]:
         """A chat prompt, with `text` added to the message at `index`."""
         longer = [m | {"content": m["content"] + self._as_text(text) * (i == index)} for i, m in enumerate(messages)]
-        start, _, rest = self._renderer.prompt("An episode", longer, False, options).partition(_SEAM)
+        start, _, rest = self._renderer.prompt("An episode", longer, options).partition(_SEAM)
         return PromptTokenizer(self._tokenizer)([start])[0] + self._encoded(rest)
 
     def of_messages(self, messages: Messages, calls: int, last_token: int, options: dict[str, Any]) -> list[int]:
@@ -85,7 +85,7 @@ class ObservationEncoder:
         for turn in turns:
             try:
                 alone = self._renderer.conversation("An episode", [ASKED, turn], options)
-                whole = self._renderer.prompt("An episode", [ASKED, turn, *messages], False, options)
+                whole = self._renderer.prompt("An episode", [ASKED, turn, *messages], options)
             except UserError:
                 if turn is ANSWERED:
                     raise

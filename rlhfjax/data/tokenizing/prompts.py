@@ -41,17 +41,16 @@ class PromptEncoder:
         renderer: Renderer,
         limit: int,
         keep: KeepPrompt = "auto",
-        chat: bool | None = False,
         template_options: dict[str, Any] | None = None,
     ) -> None:
-        self._chat, self._options = bool(chat), template_options or {}
+        self._options = template_options or {}
         self._tokenizer, self._renderer, self._limit, self._keep = tokenizer, renderer, limit, keep
         self._tokenize = PromptTokenizer(tokenizer)
         self.other_columns: dict[str, str] = {}
         """The spelling first seen of each other column, by its plain name."""
 
     def wraps(self, prompt: str, notes: set[str]) -> bool:
-        return self._renderer.wraps(prompt, notes, self._chat)
+        return self._renderer.wraps(prompt, notes, has_tools="tools" in self._options)
 
     def encode(self, examples: list[Example], shape: Shape, counts: Counts) -> list[Row]:
         opens = shape.opens_text or feeds_encoder(self._tokenizer)
@@ -78,20 +77,19 @@ class PromptEncoder:
         if source.content is None:
             return str(example.prompt)
         notes: set[str] = set()
-        text = self._renderer.prompt(example.where, source.content, False, source.template_options, notes)
+        text = self._renderer.prompt(example.where, source.content, source.template_options, notes)
         counts.add_notes(notes)
         return text
 
     def _shortened(self, where: str, source: PromptSource, length: int) -> tuple[PromptSource, list[int]]:
         """With no tokens if the chat cannot be made to fit."""
-        tokens: list[int] = []
 
-        def measure(messages: Messages) -> int:
-            tokens[:] = self._tokenize([self._renderer.prompt(where, messages, options=source.template_options)])[0]
-            return len(tokens)
+        def encode(messages: Messages) -> list[int]:
+            return self._tokenize([self._renderer.prompt(where, messages, source.template_options)])[0]
 
-        messages = shortened(self._tokenizer, source.content or [], length, self._limit, measure, self._keep == "start")
-        return source._replace(content=messages), tokens if messages else []
+        whole, keep_start = source.content or [], self._keep == "start"
+        messages = shortened(self._tokenizer, whole, length, self._limit, lambda m: len(encode(m)), keep_start)
+        return source._replace(content=messages), encode(messages) if messages else []
 
     def _source(self, example: Example) -> PromptSource:
         prompt, options = example.prompt, self._options | example.template_options

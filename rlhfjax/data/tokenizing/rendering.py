@@ -30,7 +30,7 @@ class Renderer:
     def __init__(
         self, tokenizer: Any, template_file: str | None = None, options: Options | None = None, chat: bool = False
     ) -> None:
-        self.chat = chat
+        self._chat = chat
         self._tokenizer, self._options, self._templates = tokenizer, options or {}, Templates(tokenizer)
         if template_file is not None:
             try:
@@ -48,7 +48,7 @@ class Renderer:
         if not self._tokenizer.chat_template:
             return None
         try:
-            closing = self._template("The model", None, None).dialect.ending.turn
+            closing = self._template("The model").dialect.ending.turn
         except UserError:
             return None
         added = {number for text, number in self._tokenizer.get_added_vocab().items() if text.strip()}
@@ -56,11 +56,11 @@ class Renderer:
         # Command R closes the response, and then the turn.
         return next((t for t in self._tokenizer.encode(closing, add_special_tokens=False)[::-1] if t in added), None)
 
-    def wraps(self, prompt: str, notes: set[str], chat: bool = False) -> bool:
-        """Whether a plain prompt becomes a user's message: with `chat` or the renderer's own, and only once."""
-        if not (chat or self.chat):
+    def wraps(self, prompt: str, notes: set[str], has_tools: bool = False) -> bool:
+        """Whether a plain prompt becomes a user's message: with --chat or with tools, and only once."""
+        if not (self._chat or has_tools):
             return False
-        is_written = self._template("The prompt", {"tools": None}, None).dialect.has_written(prompt)
+        is_written = self._template("The prompt", {"tools": None}).dialect.has_written(prompt)
         if is_written:
             notes.add("with the template's markers already, and so left as they are")
         return not is_written
@@ -86,17 +86,10 @@ class Renderer:
             raise template.refuse(f"has thinking off, and this reply has reasoning. {remedy}")
         return options
 
-    def prompt(
-        self,
-        where: str,
-        prompt: Content,
-        chat: bool = False,
-        options: Options | None = None,
-        notes: set[str] | None = None,
-    ) -> str:
+    def prompt(self, where: str, prompt: Content, options: Options | None = None, notes: set[str] | None = None) -> str:
         """The text that sampling sees. Plain text may become a user's message. A prefilled reply is left open."""
         if isinstance(prompt, str):
-            if not self.wraps(prompt, set(), chat):
+            if not self.wraps(prompt, set()):
                 return prompt
             prompt = [{"role": "user", "content": prompt}]
         template = self._template(where, options, notes)
@@ -154,9 +147,9 @@ class Renderer:
         if not texts:
             return Rendered(self.conversation(where, prompt + completion, options), [])
         notes.add("with earlier replies kept as they were sampled, though the template rewrites history")
-        return in_one_text(self._template(where, options, None), prompt + completion, texts)
+        return in_one_text(self._template(where, options), prompt + completion, texts)
 
-    def _template(self, where: str, options: Options | None, notes: set[str] | None) -> Template:
+    def _template(self, where: str, options: Options | None = None, notes: set[str] | None = None) -> Template:
         template = self._templates.for_row(where, self._options | (options or {}))
         if notes is not None:
             notes |= unused_options(template)

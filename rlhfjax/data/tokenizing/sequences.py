@@ -62,7 +62,8 @@ class SequenceTokenizer:
 
     def _sequence(self, rendered: Rendered, tokens: list[int], offsets: list[tuple[int, int]]) -> Sequence:
         starts, ends = _columns(offsets)
-        if breaks := [end for end in rendered.prompt_ends if _may_merge(rendered.text, end, starts, ends)]:
+        prompt_ends = [start for start, _ in rendered.trained if rendered.is_as_sampled]
+        if breaks := [end for end in prompt_ends if _may_merge(rendered.text, end, starts, ends)]:
             tokens, offsets = self._in_pieces(self._closed(rendered), breaks)
             starts, ends = _columns(offsets)
         # In plain text, a token that straddles the boundary is trained: the completion could not be written without it.

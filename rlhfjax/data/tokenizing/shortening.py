@@ -22,7 +22,7 @@ def shortened(
         messages: the prompt.
         length: its number of tokens.
         limit: the most that it may have.
-        measure: counts the tokens of a prompt. Its last call is for the result, unless that is `messages`.
+        measure: counts the tokens of a prompt.
         keep_start: whether a message keeps its start rather than its end.
     """
     starts = [index for index, message in enumerate(messages) if message["role"] == "user"][1:]

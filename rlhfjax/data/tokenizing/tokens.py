@@ -57,12 +57,6 @@ class PromptTokenizer:
         return keep_end(ids, limit, len(self._lead))
 
 
-def prompt_tokens(tokenizer: Any, texts: Sequence[str], limit: int, keep_start: bool) -> list[tuple[list[int], bool]]:
-    """Each prompt's ids, and whether they were cut to `limit`."""
-    tokenize = PromptTokenizer(tokenizer)
-    return [(tokenize.cut(ids, limit, keep_start), len(ids) > limit) for ids in tokenize(texts)]
-
-
 def special_counts(tokenizer: Any) -> tuple[int, int]:
     """How many special tokens the tokenizer puts before a text, and after it."""
     special = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
