@@ -67,7 +67,7 @@ def first_line(error: BaseException) -> str:
 def reading(what: object) -> Iterator[None]:
     """Turns the failure to read a file into one message."""
     try:
-        with needing_temporary_room():
+        with needing_temporary_space():
             yield
     except (UserError, MemoryError):
         raise
@@ -76,7 +76,7 @@ def reading(what: object) -> Iterator[None]:
 
 
 @contextmanager
-def needing_temporary_room() -> Iterator[None]:
+def needing_temporary_space() -> Iterator[None]:
     """For code that writes to the temporary folder and nowhere else."""
     try:
         yield

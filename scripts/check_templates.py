@@ -235,7 +235,7 @@ def losses_in_other_commands(tokenizer: Any, row: Row) -> Iterator[str]:
     trials: dict[str, tuple[Encoder, Row]] = {
         "kto": (CompletionEncoder("labelled", tokenizer, renderer, LIMIT), {"completion": completion, "label": True}),
         "grpo": (PromptEncoder(tokenizer, renderer, LIMIT), {"prompt": messages[:-1]}),
-        "reward": (ScoredPairEncoder(tokenizer, LIMIT), {"chosen": completion, "rejected": "No."}),
+        "reward": (ScoredPairEncoder(tokenizer, renderer, LIMIT), {"chosen": completion, "rejected": "No."}),
     }
     for command, (encoder, columns) in trials.items():
         try:

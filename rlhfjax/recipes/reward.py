@@ -29,9 +29,7 @@ class RewardSettings(RewardConfig, OfflineSettings):
 RECIPE = OfflineRecipe(
     settings=RewardSettings,
     load=lambda s, loader: {"model": loader.classifier(s.model, s.storage)},
-    encoder=lambda s, tokenizer, renderer, max_length: ScoredPairEncoder(
-        tokenizer, max_length, s and s.reward_text, renderer
-    ),
+    encoder=lambda s, tokenizer, renderer, limit: ScoredPairEncoder(tokenizer, renderer, limit, s and s.reward_text),
     algorithm=lambda s, models, optimizer, axis_name: make_reward(network_of(models, "model"), optimizer, s, axis_name),
     has_pairs=True,
     headline=("loss", "accuracy"),

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from rlhfjax.core.protocols import Params
-from rlhfjax.data.reading.cells import Content
+from rlhfjax.data.reading.messages import Content
 from rlhfjax.data.tokenizing.reward_text import REWARD_TEXT_KEY, RewardFormat, RewardText, check_reward_text
 from rlhfjax.data.tokenizing.tokens import keep_end, pad, special_counts
 from rlhfjax.errors import UserError

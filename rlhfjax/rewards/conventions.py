@@ -2,10 +2,11 @@
 
 import copy
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -20,12 +21,14 @@ RESPONSE_NAMES = {"response", "responses", "completion", "completions"}
 TRL_EXTRAS = {"completion_ids", "trainer_state", "log_metric", "log_extra", "environments"}
 
 
-class Convention(Protocol):
+class Convention(ABC):
+    @abstractmethod
     def calls(self, batch: Sampled, texts: Texts, scores: Scores) -> list[Call]:
         """They may add figures and notes to `scores`."""
 
     def values(self, results: list[Any], scores: Scores) -> Any:
         """From the calls' results to what should be one number per row."""
+        return results[0]
 
 
 def convention_of(function: Callable[..., Any], name: str, columns: list[str]) -> Convention:
@@ -82,7 +85,7 @@ def _column_keywords(keywords: dict[str, str], batch: Sampled) -> dict[str, list
     return {word: list(batch.columns.get(column, [None] * len(batch))) for column, word in keywords.items()}
 
 
-class OwnConvention:
+class OwnConvention(Convention):
     """function(prompts, responses, **other_columns), on lists of texts."""
 
     def __init__(self, signature: _Signature) -> None:
@@ -98,11 +101,8 @@ class OwnConvention:
     def calls(self, batch: Sampled, texts: Texts, scores: Scores) -> list[Call]:
         return [partial(self._function, *map(list, texts), **_column_keywords(self._keywords, batch))]
 
-    def values(self, results: list[Any], scores: Scores) -> Any:
-        return results[0]
 
-
-class TRLConvention:
+class TRLConvention(Convention):
     """All by keyword. The prompts and completions of conversations are lists of messages."""
 
     def __init__(self, signature: _Signature) -> None:
@@ -133,11 +133,8 @@ class TRLConvention:
         keywords = _column_keywords(self._keywords, batch) | self._signature.wanted(offered)
         return [partial(self._signature.function, **keywords)]
 
-    def values(self, results: list[Any], scores: Scores) -> Any:
-        return results[0]
 
-
-class VerlConvention:
+class VerlConvention(Convention):
     """compute_score(data_source, solution_str, ground_truth, extra_info), once per row."""
 
     def __init__(self, signature: _Signature) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlhfjax.data.reading.cells import Messages
+from rlhfjax.data.reading.messages import Messages
 
 
 class Texts(NamedTuple):

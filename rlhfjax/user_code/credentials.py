@@ -40,6 +40,7 @@ _LIKELY = (
 
 def redacted(text: str) -> str:
     """Without the values of secret-looking environment variables, nor credentials in URLs and headers."""
+    # The variables are read each time, since a user's code may load its keys at any moment.
     text = _spellings(tuple(os.environ.items())).sub(HIDDEN, text)
     for place in _CERTAIN:
         text = place.sub(_hidden, text)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlhfjax.data.batching.buckets import Buckets, Extent
-from rlhfjax.data.batching.mismatch import mismatched
+from rlhfjax.data.batching.collate import mismatched
 from rlhfjax.data.batching.order import batch_rows, single_pass
 from rlhfjax.data.reading.columns import DataOptions
 from rlhfjax.data.tokenizing.cutting import Cutter
@@ -58,7 +58,7 @@ def test_packing_keeps_each_batchs_rows_under_a_few_tight_shapes(groups):
     encoder = make_encoder("kto", tiny_tokenizer(), 128, None, False)
     table = prepare(datasets.Dataset.from_list(rows), encoder, DataOptions())
     batches = Batches(table, encoder, 16, groups, 0, mismatch=True)
-    shapes, real, room = set(), 0, 0
+    shapes, real, capacity = set(), 0, 0
     for step in range(50):
         batch, wanted = batches.at(step), table.take(batch_rows(400, 16, 0, step))
         tokens, mask = np.asarray(batch.sequences.tokens), np.asarray(batch.sequences.mask)
@@ -68,6 +68,6 @@ def test_packing_keeps_each_batchs_rows_under_a_few_tight_shapes(groups):
             assert np.reshape(side.mask, (groups, -1)).sum(-1).max() <= side.budget.tokens
             assert np.reshape(side.trained, (groups, -1)).sum(-1).max() <= side.budget.trained
         shapes.add((tokens.shape, batch.sequences.budget))
-        real, room = real + mask.sum(), room + groups * batch.sequences.budget.tokens
+        real, capacity = real + mask.sum(), capacity + groups * batch.sequences.budget.tokens
     assert len(shapes) <= 3
-    assert real / room > 0.7
+    assert real / capacity > 0.7

@@ -52,7 +52,8 @@ def test_the_same_tokens_in_training_as_in_a_rollout(tagged_model, tmp_path, mon
     judge, params = load_classifier(tagged_model, new_head_key=jax.random.key(0))
     judge.tokenizer.chat_template = template
     data = write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": prompt, "chosen": REPLY, "rejected": "42"}])
-    chosen, rejected = prepare(data, ScoredPairEncoder(judge.tokenizer, 64), DataOptions()).rows[0]["tokens"]
+    encoder = ScoredPairEncoder(judge.tokenizer, Renderer(judge.tokenizer), 64)
+    chosen, rejected = prepare(data, encoder, DataOptions()).rows[0]["tokens"]
     export_model(tmp_path / "judge", judge, params)
     assert tokens_in_a_rollout(tagged_model, tmp_path / "judge", prompt, monkeypatch) == chosen != rejected
     assert judge.tokenizer.convert_tokens_to_ids("<answer>") in chosen
@@ -75,5 +76,5 @@ def test_what_a_reward_model_would_not_read_is_counted(tiny_model, tmp_path):
     data = write_jsonl(tmp_path / "pairs.jsonl", [row | {"rejected": [reply | {"content": "<think>Hm</think>42"}]}])
     tokenizer = load_policy(tiny_model)[0].tokenizer
     tokenizer.chat_template = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}|{% endfor %}"
-    summary = prepare(data, ScoredPairEncoder(tokenizer, 16), DataOptions()).summary
+    summary = prepare(data, ScoredPairEncoder(tokenizer, Renderer(tokenizer), 16), DataOptions()).summary
     assert "1 with reasoning that the template drops" in summary and "would fit them all" in summary

@@ -13,7 +13,7 @@ GROWTH = 2
 
 
 class Extent(NamedTuple):
-    """The room that a batch takes, or that a bucket has. Tokens are those of one microbatch on one device."""
+    """The size of a batch, or the capacity of a bucket. Tokens are those of one microbatch on one device."""
 
     width: int
     tokens: int

@@ -5,12 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 from rlhfjax.data.reading.columns import TEMPLATE_PARTS, plain_name
-from rlhfjax.data.reading.messages import LABELS, Messages, read_messages
+from rlhfjax.data.reading.messages import LABELS, Content, Messages, read_messages
 from rlhfjax.data.reading.text_files import Record, check_row
 from rlhfjax.data.reading.tools import MalformedError, as_json, from_json, read_definitions, short_repr, without_nulls
 from rlhfjax.errors import UserError
-
-Content = str | Messages
 
 MAX_MESSAGES = 1_000  # rendering the context of each reply takes quadratic time
 

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from rlhfjax.data.reading.text_files import Record, check_row, open_text
-from rlhfjax.data.reading.tools import as_json, short_repr
+from rlhfjax.data.reading.tools import as_json, unique_keys
 from rlhfjax.errors import UserError
 
+_DECODER = json.JSONDecoder(object_pairs_hook=unique_keys)
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # files joined end to end have byte-order marks between rows
 
 
@@ -61,17 +62,6 @@ def _record(where: str, value: Any, source: str) -> Record:
         raise UserError(f"{where}: this object holds a whole table. Save it as an array of rows.")
     check_row(where, source)
     return where, {"text": value} if isinstance(value, str) else value
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(row := dict(pairs)) < len(pairs):
-        raise ValueError(
-            f"the key {max(row, key=[key for key, _ in pairs].count)!r} is given twice in {short_repr(row)}"
-        )
-    return row
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 
 def _is_table(row: dict[str, Any]) -> bool:

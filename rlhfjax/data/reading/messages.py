@@ -12,6 +12,7 @@ from rlhfjax.data.reading.tools import MalformedError, as_json, from_json, read_
 
 Message = dict[str, Any]
 Messages = list[Message]
+Content = str | Messages
 
 UNTRAINED = "untrained"
 """True on a reply that is only context."""
@@ -91,7 +92,11 @@ def continued(prefill: Message, reply: Message) -> Message:
     return {key: value for key, value in whole.items() if key != UNTRAINED or key in reply}
 
 
-def characters(content: str | Messages) -> int:
+def as_messages(content: Content, role: str) -> Messages:
+    return [{"role": role, "content": content}] if isinstance(content, str) else content
+
+
+def characters(content: Content) -> int:
     if isinstance(content, str):
         return len(content)
     return sum(

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, Literal
 
-from rlhfjax.data.reading.cells import Cells, Content
+from rlhfjax.data.reading.cells import Cells
 from rlhfjax.data.reading.columns import TEMPLATE_PARTS, DataOptions, find_columns, list_columns, plain_name
-from rlhfjax.data.reading.messages import SYSTEM_ROLES, Messages, continued
+from rlhfjax.data.reading.messages import SYSTEM_ROLES, Content, Messages, as_messages, continued
 from rlhfjax.data.reading.text_files import Record
 from rlhfjax.data.reading.tools import short_repr
 from rlhfjax.errors import UserError
@@ -144,7 +144,7 @@ class Shape:
             prompt, completions = _as_exchange(prompt, completions)
         system = cells.optional_text("system") if self.parts[0] != "text" else ""
         if system or self.options.system_prompt:
-            prompt, completions = _as_messages(prompt, "user"), [_as_messages(c, "assistant") for c in completions]
+            prompt, completions = as_messages(prompt, "user"), [as_messages(c, "assistant") for c in completions]
             prompt = self._with_system(cells, prompt, system)
         # Beside a prompt that stays plain, columns such as `tools` can only be a reward's own.
         options = {} if isinstance(prompt, str) else cells.template_options()
@@ -204,8 +204,8 @@ class Shape:
             asked, replies = _as_exchange(prompt, texts)
             return [*cells.exchanges("history"), *asked], replies
         if self._has_history(cells):
-            prompt = [*cells.exchanges("history"), *_as_messages(prompt, "user")]
-        given, replies = _as_messages(prompt, "user"), [_as_messages(answer, "assistant") for answer in answers]
+            prompt = [*cells.exchanges("history"), *as_messages(prompt, "user")]
+        given, replies = as_messages(prompt, "user"), [as_messages(answer, "assistant") for answer in answers]
         if replies and given[-1]["role"] == "assistant" and all(reply[0]["role"] == "assistant" for reply in replies):
             cells.notes.add("with a prefilled reply")
             return given[:-1], [[continued(given[-1], reply[0]), *reply[1:]] for reply in replies]
@@ -244,13 +244,9 @@ def _optional_parts(
     return ("margin",) if need == "pairs" and "margin" in present else ()
 
 
-def _as_messages(content: Content, role: str) -> Messages:
-    return [{"role": role, "content": content}] if isinstance(content, str) else content
-
-
 def _as_exchange(prompt: str, answers: list[str]) -> tuple[Messages, list[Any]]:
     """The template writes its own space before a reply."""
-    return _as_messages(prompt, "user"), [_as_messages(_JOINING_SPACE.sub("", text), "assistant") for text in answers]
+    return as_messages(prompt, "user"), [as_messages(_JOINING_SPACE.sub("", text), "assistant") for text in answers]
 
 
 def _implicit_prompt(cells: Cells, chosen: Content, rejected: Content) -> tuple[Content, list[Any]]:

@@ -25,6 +25,14 @@ def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """As `dict`, which would keep the last value of a repeated key without a word."""
+    if len(row := dict(pairs)) < len(pairs):
+        repeated = max(row, key=[key for key, _ in pairs].count)
+        raise ValueError(f"the key {repeated!r} is given twice in {short_repr(row)}")
+    return row
+
+
 def without_nulls(value: Any) -> Any:
     """Arrow gives each object of a column the keys of all the others, as nulls."""
     if isinstance(value, dict):

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rlhfjax.data.reading.cells import Content
-from rlhfjax.data.reading.messages import PREFILL, UNTRAINED, Messages, characters
+from rlhfjax.data.reading.messages import PREFILL, UNTRAINED, Content, Messages, characters
 from rlhfjax.data.reading.shapes import Example, Need, Shape
 from rlhfjax.data.tokenizing.conversations import Rendered
 from rlhfjax.data.tokenizing.counts import Counts

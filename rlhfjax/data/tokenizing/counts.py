@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from functools import cached_property
 
 WARNING_SHARE = 0.05
 MOST_NOTES = 40  # a file can have a new unknown key in every row
@@ -12,14 +11,13 @@ UNUSED = "with the unused"
 class Counts(Counter[str]):
     """The number of rows for each note, such as "dropped with nothing to train on"."""
 
-    has_conversations = False
-    """Whether any row went through the chat template."""
-    _cut_prompts, _longest, _limit = 0, 0, ""
-    _longest_completion = 0
-
-    @cached_property
-    def _rooms(self) -> Counter[int]:
-        return Counter()
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_conversations = False
+        """Whether any row went through the chat template."""
+        self._cut_prompts, self._longest, self._limit = 0, 0, ""
+        self._budgets: Counter[int] = Counter()
+        self._longest_completion = 0
 
     def add_notes(self, notes: Iterable[str]) -> None:
         """Those of one row."""
@@ -31,13 +29,13 @@ class Counts(Counter[str]):
         """A row whose prompt was cut or dropped, and would be whole with `needed` as the value of `flag`."""
         self._cut_prompts, self._longest, self._limit = self._cut_prompts + 1, max(self._longest, needed), flag
 
-    def add_mismatched(self, room: int, completion: int) -> None:
-        """A KTO row. Any row's completion may come to stand in the `room` that its prompt leaves."""
-        self._rooms[room] += 1
+    def add_mismatched(self, budget: int, completion: int) -> None:
+        """A KTO row. Any row's completion may come to stand in the `budget` of tokens that its prompt leaves."""
+        self._budgets[budget] += 1
         self._longest_completion = max(self._longest_completion, completion)
 
     def notes(self) -> str:
-        tight = sum(rows for room, rows in self._rooms.items() if room < self._longest_completion)
+        tight = sum(rows for budget, rows in self._budgets.items() if budget < self._longest_completion)
         notes = {**self, "whose mismatched row is cut where it gets a long completion": tight}
         return "".join(f"; {count:,} {what}" for what, count in notes.items() if count)
 

@@ -28,8 +28,8 @@ class Cutter:
     def __call__(self, sequence: Sequence, completion_length: int) -> Sequence:
         """The prompt loses its start, down to a quarter of the length; only then does the completion lose its end."""
         split = sequence.prompt_length
-        room = split if self.spares_prompts else self._prompt_room(completion_length)
-        tokens, trained = ((keep_end(x[:split], room, self.lead) + x[split:])[: self.max_length] for x in sequence)
+        budget = split if self.spares_prompts else self._prompt_budget(completion_length)
+        tokens, trained = ((keep_end(x[:split], budget, self.lead) + x[split:])[: self.max_length] for x in sequence)
         return Sequence(tokens, trained)
 
     def plain(self, whole: list[Sequence], counts: Counts) -> list[Sequence]:
@@ -62,11 +62,11 @@ class Cutter:
         if longest <= limit:
             return whole
         length = max(sequence.prompt_length for sequence in whole)
-        room = self._prompt_room(max(sequence.completion_length for sequence in whole))
-        if length > room:
+        budget = self._prompt_budget(max(sequence.completion_length for sequence in whole))
+        if length > budget:
             counts.add_cut_prompt("--max-length", longest + self.closing)
-            # A system message may need more than the prompt's room. The completion then gives up more of its end.
-            for most in sorted({room, max(room, limit // 2), max(room, 3 * limit // 4)}):
+            # A system message may need more than the prompt's budget. The completion then gives up more of its end.
+            for most in sorted({budget, max(budget, limit // 2), max(budget, 3 * limit // 4)}):
                 messages = shortened(tokenizer, prompt, length, most, measure, self.lead >= limit)
                 if messages is prompt:
                     break
@@ -81,5 +81,5 @@ class Cutter:
         counts[END_CUT] += any(len(sequence.tokens) > limit for sequence in whole)
         return [Sequence(tokens[:limit], trained[:limit]) for tokens, trained in whole]
 
-    def _prompt_room(self, completion_length: int) -> int:
+    def _prompt_budget(self, completion_length: int) -> int:
         return max(self.max_length - completion_length, self.max_length // 4, 1)

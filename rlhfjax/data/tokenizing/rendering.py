@@ -5,9 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rlhfjax.data.reading.cells import Content
 from rlhfjax.data.reading.columns import ChatOptions
-from rlhfjax.data.reading.messages import UNTRAINED, Messages
+from rlhfjax.data.reading.messages import UNTRAINED, Content, Messages, as_messages
 from rlhfjax.data.reading.shapes import AFTER_LAST_REPLY
 from rlhfjax.data.tokenizing.conversations import Rendered, in_one_text, render_replies
 from rlhfjax.data.tokenizing.omissions import omissions, unused_options
@@ -91,7 +90,7 @@ class Renderer:
         if isinstance(prompt, str):
             if not self.wraps(prompt, set()):
                 return prompt
-            prompt = [{"role": "user", "content": prompt}]
+            prompt = as_messages(prompt, "user")
         template = self._template(where, options, notes)
         is_prefilled = bool(prompt) and prompt[-1]["role"] == "assistant"
         history = prompt[:-1] if is_prefilled else prompt

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
-from rlhfjax.data.reading.cells import Content, Messages
+from rlhfjax.data.reading.messages import Content, Messages, as_messages
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.templates import PLAIN_TEMPLATE
 from rlhfjax.data.tokenizing.tokens import markers, start_token
@@ -82,12 +82,11 @@ def _contents(content: Content) -> str:
 
 
 def as_chat(prompt: Content) -> Messages:
-    return prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}] if prompt else []
+    return as_messages(prompt, "user") if prompt else []
 
 
 def _conversation(prompt: Content, reply: Content) -> Messages:
-    given = as_chat(prompt)
-    added: Messages = reply if isinstance(reply, list) else [{"role": "assistant", "content": reply}]
+    given, added = as_chat(prompt), as_messages(reply, "assistant")
     if given and given[-1]["role"] == added[0]["role"] == "assistant":  # the reply was prefilled
         return [*given[:-1], added[0] | {"content": given[-1]["content"] + added[0]["content"]}, *added[1:]]
     return given + added

@@ -1,9 +1,9 @@
 """Pairs for training a reward model."""
 
+from os.path import commonprefix
 from typing import Any
 
-from rlhfjax.data.reading.cells import Content
-from rlhfjax.data.reading.messages import Messages
+from rlhfjax.data.reading.messages import Content, Messages
 from rlhfjax.data.reading.shapes import Example, Need, Shape
 from rlhfjax.data.tokenizing.completions import SCHEMA, are_alike, show_row, table_row
 from rlhfjax.data.tokenizing.counts import Counts
@@ -22,12 +22,8 @@ class ScoredPairEncoder:
     need: Need = "pairs"
     schema = SCHEMA
 
-    def __init__(
-        self, tokenizer: Any, max_length: int, form: RewardText | None = None, renderer: Renderer | None = None
-    ) -> None:
-        self._tokenizer, self._asked, self._form = tokenizer, form, form
-        self._renderer = renderer or Renderer(tokenizer)
-        """Decides whether plain rows become chats."""
+    def __init__(self, tokenizer: Any, renderer: Renderer, max_length: int, form: RewardText | None = None) -> None:
+        self._tokenizer, self._renderer, self._asked, self._form = tokenizer, renderer, form, form
         lead, self._closing = special_counts(tokenizer)
         require(max_length > lead + self._closing + 1, f"--max-length {max_length} leaves no room for text.")
         self.cutter = Cutter(max_length, lead)
@@ -73,21 +69,17 @@ class ScoredPairEncoder:
             return reader.tokens([reader.text(example.where, prompt, x, example.template_options) for x in replies])
 
         def measure(prompt: Messages) -> int:
-            return _shared_length(*tokens(prompt, ("A", "B")))
+            return len(commonprefix(tokens(prompt, ("A", "B"))))
 
         def encode(prompt: Messages) -> list[Sequence]:
             return split(tokens(prompt, example.completions), measure(prompt))
 
         has_template = self._form == "chat" or (self._form == "stripped" and isinstance(example.prompt, list))
         if not has_template or max(map(len, pair)) <= self.cutter.max_length:
-            shared = _shared_length(*(ids[: len(ids) - self._closing] for ids in pair))
+            shared = len(commonprefix([ids[: len(ids) - self._closing] for ids in pair]))
             return self._inner.plain(split(pair, shared), counts)
         prompt = as_chat(example.prompt)
         return self._inner.chat(self._tokenizer, prompt, split(pair, measure(prompt)), measure, encode, counts)
 
     def show(self, row: Row) -> str:
         return show_row(self._tokenizer, row)
-
-
-def _shared_length(one: list[int], other: list[int]) -> int:
-    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))

@@ -18,7 +18,7 @@ from rlhfjax.data.reading.shapes import Example, Need, Shape
 from rlhfjax.data.reading.sources import TRAIN_SPLITS, Source, records, source_name
 from rlhfjax.data.reading.text_files import MAX_ROW_CHARS, Record, too_large
 from rlhfjax.data.tokenizing.counts import Counts
-from rlhfjax.errors import UserError, needing_temporary_room, require
+from rlhfjax.errors import UserError, needing_temporary_space, require
 
 ROWS_PER_CHUNK = 256
 Row = dict[str, Any]
@@ -76,7 +76,10 @@ def prepare(source: Source, encoder: Encoder, options: DataOptions, splits: tupl
     digest, read, written = hashlib.sha256(), 0, 0
 
     # The mapping outlives the file's name, so that even a killed run leaves nothing behind.
-    with needing_temporary_room(), tempfile.TemporaryDirectory(prefix="rlhfjax-", ignore_cleanup_errors=True) as folder:
+    with (
+        needing_temporary_space(),
+        tempfile.TemporaryDirectory(prefix="rlhfjax-", ignore_cleanup_errors=True) as folder,
+    ):
         path = str(Path(folder) / "rows.arrow")
         with pa.OSFile(path, "wb") as file, pa.ipc.new_stream(file, encoder.schema) as writer:
             for examples in _chunks(chain([first], stream), shape):

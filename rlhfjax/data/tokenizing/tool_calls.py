@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlhfjax.data.reading.messages import Message
-from rlhfjax.data.reading.tools import MalformedError, from_json, read_calls
+from rlhfjax.data.reading.tools import MalformedError, from_json, read_calls, unique_keys
 from rlhfjax.data.tokenizing.dialect import ANSWER, ASKED
 from rlhfjax.data.tokenizing.reasoning import THINK
 from rlhfjax.data.tokenizing.rendering import Renderer
@@ -108,7 +108,7 @@ class CallParser:
             end = parameter.end()
         if not (closing := _FUNCTION_END.match(body, end)):
             raise MalformedError("has a function or a parameter that is not closed.")
-        return [{"name": function[1], "arguments": _without_repeats(pairs)}], closing.end()
+        return [{"name": function[1], "arguments": unique_keys(pairs)}], closing.end()
 
     def _check_round_trip(self, renderer: Renderer) -> None:
         """A call that the template writes must be one that we can read, or the tools would never run."""
@@ -137,17 +137,11 @@ class CallParser:
 
 def _json_calls(text: str, start: int) -> tuple[list[Any], int]:
     """One call or a list of them, and where it ends. An argument that stands beside the name would be lost."""
-    value, end = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode(text, start)
+    value, end = json.JSONDecoder(object_pairs_hook=unique_keys).raw_decode(text, start)
     calls = value if isinstance(value, list) else [value]
     if not all(isinstance(call, dict) and call.keys() <= _CALL_KEYS for call in calls):
         raise MalformedError("has a call with unknown parts.")
     return calls, end
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(values := dict(pairs)) < len(pairs):
-        raise MalformedError("gives one argument twice.")
-    return values
 
 
 def _xml_value(text: str, schema: dict[str, Any]) -> Any:
