@@ -16,7 +16,7 @@ from rlhfjax.user_code.credentials import quoted, redacted, safe_cause
 
 
 class FunctionReward:
-    """`start` sets an async function going. `finish` waits for it, or calls one that is not async."""
+    """`start` sets an async function going. A call waits for it, or runs one that is not async."""
 
     def __init__(self, function: Callable[..., Any], name: str, columns: list[str], keeps_tags: bool = False) -> None:
         self.function, self.name, self._keeps_tags = function, name, keeps_tags
@@ -40,7 +40,7 @@ class FunctionReward:
                 result = future
             self._results.append(result)
 
-    def finish(self, batch: Sampled) -> Scores:
+    def __call__(self, batch: Sampled) -> Scores:
         try:
             if self._scores is None:
                 self.start(batch)

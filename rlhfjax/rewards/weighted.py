@@ -93,20 +93,19 @@ class Rewards:
         """
         rows = [row for row in range(len(batch)) if row not in failed]
         found = self._of_functions(batch.only(rows)) if rows else {}
-        parts = {name: found.get(name, Scores(np.empty(0))) for name in self._rewards}
         for name, reward in self._rewards.items():
             if isinstance(reward, ClassifierReward):  # on a mesh, every host must bring as many rows
-                parts[name] = Scores(reward.of_sampled(batch, self._separator)[rows])
-        parts = {name: part.spread(rows, len(batch)) for name, part in parts.items()}
-        values = np.stack([parts[name].values for name in self._rewards])
+                found[name] = Scores(reward.of_sampled(batch, self._separator)[rows])
+        parts = {name: found.get(name, Scores(np.empty(0))).spread(rows, len(batch)) for name in self._rewards}
+        values = np.stack([part.values for part in parts.values()])
         applies = ~np.isnan([parts[name].values for name in self._counted]).all(0)
         scores = Scores(np.where(applies, np.nansum(self._weights[:, None] * values, 0), np.nan).astype(np.float32))
         scores.failures = {row: why for name in self._counted for row, why in parts[name].failures.items()}
         scores.values[list(scores.failures)] = np.nan
-        for name in self._rewards:
-            scores.figures[f"reward/{name}"] = parts[name].values
-            scores.figures |= {f"reward/{name}/{key}": x for key, x in parts[name].figures.items()}
-            scores.notes |= parts[name].notes
+        for name, part in parts.items():
+            scores.figures[f"reward/{name}"] = part.values
+            scores.figures |= {f"reward/{name}/{key}": x for key, x in part.figures.items()}
+            scores.notes |= part.notes
         return scores
 
     @property
@@ -132,8 +131,7 @@ class Rewards:
                 for function in background.values():
                     function.start(batch)
                 for name in order:
-                    reward = functions[name]
-                    parts[name] = reward.finish(batch) if isinstance(reward, FunctionReward) else reward(batch)
+                    parts[name] = functions[name](batch)
         finally:
             for reward in functions.values():
                 if isinstance(reward, FunctionReward):

@@ -9,10 +9,13 @@ import inspect
 import os
 import re
 import sys
+import sysconfig
 import textwrap
 import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
@@ -21,8 +24,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rlhfjax.errors import PACKAGE_FOLDER
 from rlhfjax.user_code.importing import origin
-from rlhfjax.user_code.sources import code_with_imports, imported_files, is_users
 
 CODE_SUFFIX = "_code"
 """Ends the name of a digest of code. Other code earns a resumed run only a note, since a function may need mending."""
@@ -32,7 +35,7 @@ def code_digest(function: Any) -> str:
     """Of a function, a class or a list of them, as FILES/BOUND."""
     files: set[Path] = set()
     bound = _described(function, files, ())
-    texts = "\n".join(code_with_imports(files)), bound
+    texts = "\n".join(_code_with_imports(files)), bound
     return "/".join(f"{zlib.crc32(text.encode(errors='replace')):08x}" for text in texts)
 
 
@@ -86,7 +89,7 @@ def _parts(value: Any, files: set[Path]) -> list[Any]:
         return [value.fget]
     # A library's object, such as a client or a lock, holds state and addresses.
     file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
-    is_own = is_users(file) if file else type(value).__module__ not in sys.builtin_module_names
+    is_own = _is_users(file) if file else type(value).__module__ not in sys.builtin_module_names
     if is_own or isinstance(value, SimpleNamespace):
         return [type(value), getattr(value, "__dict__", None)]
     return [inspect.getattr_static(value, "__wrapped__", None) and value.__wrapped__]
@@ -96,7 +99,7 @@ def _function_parts(function: FunctionType, files: set[Path]) -> list[Any]:
     code: CodeType | str = function.__code__  # all there is of one that was typed into an interpreter
     with suppress(OSError, SyntaxError):
         tree = ast.parse(textwrap.dedent(inspect.getsource(function.__code__)))
-        files.update(imported_files(tree, Path(function.__code__.co_filename)))
+        files.update(_imported_files(tree, Path(function.__code__.co_filename)))
         code = ast.unparse(tree)
     bound = {name: function.__globals__.get(name) for name in _global_names(function.__code__)}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -108,3 +111,45 @@ def _function_parts(function: FunctionType, files: set[Path]) -> list[Any]:
 def _global_names(code: CodeType) -> set[str]:
     """Those of its inner functions and comprehensions too."""
     return set(code.co_names).union(*(_global_names(x) for x in code.co_consts if isinstance(x, CodeType)))
+
+
+def _is_users(file: str | Path) -> bool:
+    """Not Python's, ours or an installed library's."""
+    is_installed = {"site-packages", "dist-packages"} & {*Path(file).parts}
+    return not is_installed and not any(map(Path(file).is_relative_to, (PACKAGE_FOLDER, sysconfig.get_path("stdlib"))))
+
+
+def _code_with_imports(files: Iterable[Path]) -> list[str]:
+    """Without comments or layout, and in an order that does not depend on where the files lie."""
+    code: dict[Path, str] = {}
+    waiting = list(files)
+    while waiting:
+        if (file := waiting.pop().resolve()) not in code and file.suffix == ".py" and _is_users(file):
+            code[file] = ""
+            with suppress(OSError, SyntaxError, ValueError):  # an import that is never reached may be broken
+                tree = ast.parse(file.read_bytes())
+                code[file] = ast.unparse(tree)
+                waiting += _imported_files(tree, file)
+    return sorted(code.values())
+
+
+def _imported_files(tree: ast.AST, file: Path) -> Iterator[Path]:
+    """Those that are imported inside functions too. Nothing is run."""
+    for node in ast.walk(tree):
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            parts = [x for x in f"{getattr(node, 'module', None) or ''}.{alias.name}".split(".") if x]
+            level = getattr(node, "level", 0)
+            for folder in file.parents[level - 1 : level] if level else _folders_holding(parts[0]):
+                for path in (folder.joinpath(*parts[:end]) for end in range(not level, len(parts) + 1)):
+                    yield from filter(Path.is_file, (path / "__init__.py", Path(f"{path}.py")))
+
+
+def _folders_holding(module: str) -> list[Path]:
+    try:
+        spec = find_spec(module)
+    except (ImportError, ValueError):
+        spec = None
+    if spec is None:
+        return []
+    places = spec.submodule_search_locations or ([spec.origin] if spec.has_location and spec.origin else [])
+    return [Path(place).parent for place in places]

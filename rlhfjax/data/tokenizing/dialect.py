@@ -61,10 +61,10 @@ class Dialect:
         self._knows_developer = re.search(r"""["']developer["']""", source) is not None
 
     def render(
-        self, messages: Messages, open_reply: bool, variables: dict[str, Any], with_spans: bool = False
+        self, messages: Messages, open_reply: bool, options: dict[str, Any], with_spans: bool
     ) -> tuple[str, list[Span]]:
-        """The text and, if asked for, what stands between the template's generation markers."""
-        return self._run(self._translated(messages), open_reply, variables, with_spans)
+        """The text with a row's `options` and, if asked for, what stands between the template's generation markers."""
+        return self._run(self._translated(messages), open_reply, options, with_spans)
 
     def probe(self, messages: Messages, open_reply: bool = False) -> str:
         """Rendered with none of a row's own tools or documents. It is empty if the template fails."""
@@ -77,20 +77,20 @@ class Dialect:
         return has_step or text.lstrip().startswith(tuple(_TAG.findall(opening)))
 
     def _run(
-        self, messages: Messages, open_reply: bool, variables: dict[str, Any], with_spans: bool = False
+        self, messages: Messages, open_reply: bool, options: dict[str, Any], with_spans: bool
     ) -> tuple[str, list[Span]]:
         texts, spans = render_jinja_template(
             [messages],
             chat_template=self.source,
             add_generation_prompt=open_reply,
             return_assistant_tokens_mask=with_spans,
-            **variables,
+            **self._variables | options,
         )
         return texts[0], spans[0] if with_spans else []
 
     def _try(self, messages: Messages, open_reply: bool = False) -> str:
         try:
-            return self._run(messages, open_reply, self._variables)[0]
+            return self._run(messages, open_reply, {}, with_spans=False)[0]
         except TEMPLATE_ERRORS:
             return ""
 
@@ -186,7 +186,7 @@ class Dialect:
         called: Message = {"role": "assistant", "content": "", "tool_calls": [CALL]}
         turns: Messages = [ASKED, called, {"role": "tool", "content": RESULT}, ANSWERED]
         try:
-            text, spans = self.render(turns, False, self._variables, with_spans=True)
+            text, spans = self.render(turns, False, {}, with_spans=True)
         except TEMPLATE_ERRORS:
             return True
         return not any(RESULT in text[start:end] for start, end in spans)

@@ -38,7 +38,6 @@ class Template:
     where: str
     """The row, for errors."""
     dialect: Dialect
-    special_tokens: Options
     options: Options
 
     def render(self, messages: Messages, open_reply: bool = False) -> str:
@@ -55,7 +54,7 @@ class Template:
         if not messages:
             return "", []
         try:
-            return self.dialect.render(messages, open_reply, self.special_tokens | self.options, with_spans)
+            return self.dialect.render(messages, open_reply, self.options, with_spans)
         except TEMPLATE_ERRORS as error:
             raise self.refuse(f"failed on this conversation: {first_line(error)}") from error
 
@@ -84,4 +83,4 @@ class Templates:
             if len(self._dialects) == DIALECTS_KEPT:
                 self._dialects.clear()
             self._dialects[key] = Dialect(source, self._special_tokens | switches, tools is not None)
-        return Template(where, self._dialects[key], self._special_tokens, options | {"tools": tools})
+        return Template(where, self._dialects[key], options | {"tools": tools})
