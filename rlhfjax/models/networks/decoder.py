@@ -178,6 +178,8 @@ def decoder_policy(network: Any, eos_tokens: tuple[int, ...]) -> Policy:
     def extend(params: Params, cache: KVCache, tokens: jax.Array, counts: jax.Array) -> Read:
         layout = Layout(jnp.arange(tokens.shape[1]) < counts[:, None])
         last, stacks, routing, _ = run_network(network, params, tokens, layout, last_token_indices(layout.mask), cache)
+        # The write must depend on the last layer's read, or XLA copies the whole cache to keep them apart.
+        counts = jnp.where(jnp.isnan(last[:, 0]), 0, counts)
         return Read(last, cache.extended(counts, *stacks), jax.tree.map(layout.unflatten, routing))
 
     model, logits = CachedModel(prefill, extend), partial(output_logits, config)
