@@ -29,7 +29,7 @@ class Watch:
 
     def see(self, line: Line) -> list[Diagnosis]:
         line = {name: math.nan if value is None else value for name, value in line.items()}
-        # A branch to another objective is judged from its own start, unless that is ruined already.
+        # A branch to another objective is judged from its own start, unless that has diverged already.
         if not self._opening or ("new_objective" in line and not divergence(self)):
             self._opening = line
             self.latest.clear()
@@ -92,7 +92,7 @@ def is_far_above(loss: float, usual: float) -> bool:
 
 
 def divergence(w: Watch) -> str | None:
-    """What shows that the latest weights are ruined. A policy's loss lies about 0, so there the KL is judged."""
+    """What shows that the latest weights have diverged. A policy's loss lies about 0, so there the KL is judged."""
     line, usual = w.latest[-1], usual_loss(w)
     if len(w.latest) > 1 and not any(map(math.isfinite, w.last("loss", 2))):
         return f"Steps {line['step'] - 1} and {line['step']} had no finite loss."

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from rlhfjax.reports.logs import Lines
 from rlhfjax.reports.noise import FLOAT32_ROUNDING
 
+BASELINE, SET_ASIDE = "baseline_", "earlier_baseline_"
+"""The evaluation before the first update lies on the line of step 0, under these prefixes."""
+
 
 class Change(NamedTuple):
     name: str
@@ -27,7 +30,7 @@ class BeforeAndAfter(NamedTuple):
 
 def baselines(lines: Lines) -> dict[str, float | None]:
     first = lines[0] if lines else {}
-    return {name.removeprefix("baseline_"): value for name, value in first.items() if name.startswith("baseline_")}
+    return {name.removeprefix(BASELINE): value for name, value in first.items() if name.startswith(BASELINE)}
 
 
 def before_and_after(lines: Lines) -> BeforeAndAfter:
@@ -40,3 +43,13 @@ def before_and_after(lines: Lines) -> BeforeAndAfter:
 def from_baseline(lines: Lines) -> Lines:
     """For the curves. An evaluation follows its line's step, so the one before any update belongs at step -1."""
     return [{"step": -1} | {f"eval_{name}": value for name, value in baselines(lines).items()}, *lines]
+
+
+def summary(lines: Lines, headline: tuple[str, ...]) -> str | None:
+    """One sentence on the held-out figures that say the most, or None if the log lacks either side."""
+    first, last = (lines[0], lines[-1]) if lines else ({}, {})
+    rewards = [name.removeprefix("eval_") for name in last if name.startswith("eval_reward/") and name.count("/") == 1]
+    names = (*headline, "auc", "kl_exact", *(rewards if rewards[1:] else ()))
+    pairs = {name: (first.get(BASELINE + name), last.get(f"eval_{name}")) for name in names}
+    changes = [f"{name} {pair[0]:.3f} -> {pair[1]:.3f}" for name, pair in pairs.items() if None not in pair]
+    return f"Held out, before and after training: {', '.join(changes)}." if changes else None

@@ -1,6 +1,7 @@
 """`rlhfjax export`: any of a run's checkpoints, as a model that transformers loads."""
 
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -47,7 +48,11 @@ def export(run: str | Path, options: ExportOptions) -> None:
     settings, checkpoint = config["settings"], find_checkpoint(folder, step)
     require(settings["lora_rank"] or not options.adapter, f"{run} trained no adapter. Leave out --adapter.")
     require(options.dtype == "float32" or not options.adapter, "An adapter is written in float32. Leave out --dtype.")
-    _check_health(folder, settings, int(checkpoint.name), is_chosen=step is not None)
+    number = int(checkpoint.name)
+    health = Health(settings, takewhile(lambda line: line["step"] <= number, each_line(folder / METRICS)))
+    if refusal := health.export_refusal(number, saved_steps(folder)):
+        require(step is not None, refusal)
+        say(f"Warning: {health.failure}")
     try:
         with hosts.fail_together():
             is_free = not (hosts.is_leader() and names_in(locate(options.out)))
@@ -78,20 +83,6 @@ def _what_survives(saved: SavedModel, model: Pretrained[Any], params: Params, dt
         return "Its weights are still those that the run started from."
     remedy = " The rest round back. To keep the whole update, export in float32." if share < 0.9 else ""
     return f"Of the weights that training changed, {share:.0%} survive in {dtype}.{remedy}"
-
-
-def _check_health(folder: Location, settings: dict[str, Any], step: int, is_chosen: bool) -> None:
-    health = Health(settings)
-    for line in each_line(folder / METRICS):
-        if line["step"] > step:
-            break
-        health.see(line)
-    if health.ruin and is_chosen:
-        say(f"Warning: {health.ruin}")
-    elif health.ruin:
-        sound = [x for x in saved_steps(folder) if x <= health.last_sound_step and x < step]
-        earlier = f"--step {sound[-1]} is from before it, and " if sound else ""
-        raise UserError(f"{health.ruin} {earlier}--step {step} exports it all the same.")
 
 
 def _value_head(checkpoint: Location, config: Any) -> Any:

@@ -3,8 +3,9 @@
 import dataclasses
 import math
 import threading
+from collections.abc import Callable
 from contextlib import chdir, closing, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -14,15 +15,14 @@ from rlhfjax.errors import UserError, require
 from rlhfjax.parallel import hosts
 from rlhfjax.recipes.offline import check_max_length
 from rlhfjax.recipes.online import OnlineSettings
+from rlhfjax.reports import held_out
 from rlhfjax.reports.console import progress, say
-from rlhfjax.reports.report import write_report
 from rlhfjax.reports.trackers import check_installed, tracking
 from rlhfjax.runs.branches import Parent
 from rlhfjax.runs.checkpoints import Checkpoints
 from rlhfjax.runs.compilation_cache import enable_compilation_cache
-from rlhfjax.runs.evaluation.baseline import before_and_after, record_conditions
 from rlhfjax.runs.job import Job, Record, StepResult
-from rlhfjax.runs.journal import Journal, figures, on_host
+from rlhfjax.runs.journal import Journal, on_host
 from rlhfjax.runs.machine import explaining_out_of_memory, make_deterministic, peak_device_bytes
 from rlhfjax.runs.offline import OfflineJob
 from rlhfjax.runs.online import OnlineJob
@@ -79,10 +79,7 @@ def _run_in(folder: RunFolder, job: Job, digests: dict[str, str], parent: Parent
         state = parent.restore(state)
         folder.inherit(parent)
         say(parent.summary)
-    conditions = None if s.eval_data is None else job.evaluation_conditions()
-    notes = record_conditions(folder, int(state.step), conditions if int(state.step) <= job.steps else None)
-    for note in folder.resume(int(state.step), job.steps) + notes:
-        say(note)
+    folder.resume(int(state.step), job.steps, None if s.eval_data is None else job.evaluation_conditions())
     if parent and parent.step:  # so that the branch can resume when its parent has moved on
         checkpoints.save(state, {}, [])
     job.start(state)
@@ -91,14 +88,14 @@ def _run_in(folder: RunFolder, job: Job, digests: dict[str, str], parent: Parent
         if s.eval_data is not None and int(state.step) == 0:
             journal.evaluate_baseline(state)
         with deferred_interrupt() as interrupted:
-            state, line = _train(job, state, folder, journal, checkpoints, interrupted)
-            is_unevaluated = s.eval_data is not None and not any(name.startswith("eval_") for name in line)
+            state = _train(job, state, folder, journal, checkpoints, interrupted)
+            is_unevaluated = s.eval_data is not None and not any(name.startswith("eval_") for name in journal.line)
             # A held-out loss can stop the export. A reward that fails on held-out prompts must not.
             if is_unevaluated and isinstance(job, OfflineJob):
                 journal.evaluate(state)
-            if ruin := journal.ruin(state):
-                _report(folder)
-                raise UserError(ruin)
+            if refusal := journal.refusal(state):
+                folder.report()
+                raise UserError(refusal)
             for name, write in job.exports(state).items():
                 folder.export(name, write, job.steps)
         if is_unevaluated and isinstance(job, OnlineJob):
@@ -107,87 +104,94 @@ def _run_in(folder: RunFolder, job: Job, digests: dict[str, str], parent: Parent
         best_step = checkpoints.best_step
         say(f"--keep-best: {s.best.metric} was best at step {best_step - 1}.")
         folder.export("best", job.exports(checkpoints.restore(state, best_step))["model"], best_step)
-    _report(folder)
+    folder.report()
     lines = list(folder.each_line())
     where = f"The model is in {folder.name}/model, and its curves in {folder.name}/report.html."
-    for news in filter(None, (before_and_after(lines, job.recipe.headline), where, journal.warning())):
+    warning = journal.health.warning(journal.way_back())
+    for news in filter(None, (held_out.summary(lines, job.recipe.headline), where, warning)):
         say(news)
     return lines
 
 
-def _report(folder: RunFolder) -> None:
-    folder.flush()
-    folder.publish("report.html", lambda path: write_report(folder.path, out=path) if hosts.is_leader() else None)
-
-
 def _train(
     job: Job, state: Any, folder: RunFolder, journal: Journal, checkpoints: Checkpoints, interrupted: threading.Event
-) -> tuple[Any, Record]:
-    s, start, non_finite = job.settings, int(state.step), 0
-    line: Record = {}
-    logged, batches = start, {}
-    unlogged: list[tuple[Record, StepResult]] = []
-
-    def log() -> None:
-        nonlocal logged
-        while unlogged:
-            journal.record(*unlogged.pop())
-            logged += 1
-
-    def prepare_and_log(next_step: int) -> None:
-        if next_step < job.steps:
-            batches[next_step] = job.prepare(next_step)
-        log()
-
+) -> Any:
+    """The whole schedule. While the devices run a step, the host makes the next batch and logs the step before."""
+    s, start, batch_at = job.settings, int(state.step), lru_cache(1)(job.prepare)
     traced = min(start + 2, job.steps - 1) if s.profile and hosts.is_leader() else None  # earlier steps compile
+
+    def meanwhile(next_step: int) -> None:
+        if next_step < job.steps:
+            batch_at(next_step)
+        journal.catch_up()
+
     try:
         with progress(s.command, start, job.steps) as advance:
             for step in range(start, job.steps):
-                flags = np.array([[interrupted.is_set(), journal.is_hopeless]])
-                is_interrupted, is_hopeless = hosts.all_gather_hosts(flags).any(0)
-                if is_interrupted:
-                    raise Stopped
-                if is_hopeless:
-                    raise UserError(journal.ruin(state))
+                _stop_if_asked(journal, state, interrupted)
                 with profiled(folder.path / "profile") if step == traced else nullcontext():
-                    watch, rate = Stopwatch(), float(job.schedule(int(state.updates)))
-                    batch = batches.pop(step) if step > start else job.prepare(step)
-                    state, result = job.step(state, batch, partial(prepare_and_log, step + 1), watch)
-                    line = {"step": step, **on_host(result.metrics), "learning_rate": rate}
-                    watch.lap("update")
-                line |= {"step_seconds": sum(watch.seconds.values()), **watch.seconds}
-                line["tokens_per_second"] = job.tokens(line) / line["step_seconds"]
-                line |= {"peak_device_bytes": peak} if (peak := peak_device_bytes()) else {}
-                unlogged.append((line, result))
-                non_finite = 0 if math.isfinite(line["loss"]) else non_finite + 1
-                is_due = ((step + 1) % s.checkpoint_every == 0 and not non_finite) or step + 1 == job.steps
-                evaluates = (s.eval_every and (step + 1) % s.eval_every == 0) or (is_due and s.best_is_held_out)
-                # A held-out loss alone can show what the last update did, and so whether an earlier checkpoint stays.
-                evaluates = evaluates or (
-                    step + 1 == job.steps and s.eval_data is not None and isinstance(job, OfflineJob)
-                )
-                if step == start or non_finite or is_due or evaluates:  # otherwise while the next step runs
-                    log()
+                    state, line, result = _timed_step(job, state, step, batch_at, partial(meanwhile, step + 1))
+                journal.add(line, result)
+                is_finite = math.isfinite(line["loss"])
+                saves, evaluates = _what_is_due(job, step + 1, is_finite)
+                if step == start or saves or evaluates or not is_finite:
+                    journal.catch_up()
                 advance(figures(line, job.recipe.headline))
-                if non_finite > 1:
-                    raise UserError(journal.ruin(state))
+                if journal.health.has_lost_its_weights:
+                    raise UserError(journal.refusal(state))
                 if evaluates:
-                    line = line | journal.evaluate(state)
+                    journal.evaluate(state)
                 if s.best and (evaluates or not s.best_is_held_out):
-                    require(s.best.metric in line, f"--keep-best {s.keep_best} is none of: {', '.join(line)}.")
-                if is_due or (evaluates and s.best_is_held_out and checkpoints.is_best_yet(line)):
-                    journal.save(state, line)
+                    known = journal.line
+                    require(s.best.metric in known, f"--keep-best {s.keep_best} is none of: {', '.join(known)}.")
+                if saves or (evaluates and s.best_is_held_out and checkpoints.is_best_yet(journal.line)):
+                    journal.save(state)
     except BaseException as error:
         if jax.process_count() == 1 or isinstance(error, UserError | Stopped):  # else the hosts are out of step
             if not isinstance(error, OSError):
-                log()
-            # The state may be donated, ahead of the log, or diverged. Then the last checkpoint stands.
-            is_sound = logged > start and non_finite <= 1 and not state.step.is_deleted() and int(state.step) == logged
-            if is_sound and not isinstance(error, OSError):
-                journal.save(state, line)
+                journal.wind_up(state)
             checkpoints.wait()
-            if logged > start and not isinstance(error, OSError):  # a run that went wrong needs its report the most
-                _report(folder)
         raise
     checkpoints.wait()
-    return state, line
+    return state
+
+
+def _stop_if_asked(journal: Journal, state: Any, interrupted: threading.Event) -> None:
+    """All hosts stop together: after a signal to any of them, or on the first one's verdict."""
+    flags = np.array([[interrupted.is_set(), hosts.is_leader() and journal.health.must_stop]])
+    is_interrupted, must_stop = hosts.all_gather_hosts(flags).any(0)
+    if is_interrupted:
+        raise Stopped
+    if must_stop:
+        raise UserError(journal.refusal(state))
+
+
+def _timed_step(
+    job: Job, state: Any, step: int, batch_at: Callable[[int], Any], meanwhile: Callable[[], None]
+) -> tuple[Any, Record, StepResult]:
+    """Waits for the step, and also returns its line of metrics.jsonl."""
+    watch, rate = Stopwatch(), float(job.schedule(int(state.updates)))
+    state, result = job.step(state, batch_at(step), meanwhile, watch)
+    line = {"step": step, **on_host(result.metrics), "learning_rate": rate}
+    watch.lap("update")
+    line |= {"step_seconds": sum(watch.seconds.values()), **watch.seconds}
+    line["tokens_per_second"] = job.tokens(line) / line["step_seconds"]
+    line |= {"peak_device_bytes": peak} if (peak := peak_device_bytes()) else {}
+    return state, line, result
+
+
+def _what_is_due(job: Job, steps_done: int, is_finite: bool) -> tuple[bool, bool]:
+    """Whether the run now saves a checkpoint, and whether it evaluates."""
+    s, is_last = job.settings, steps_done == job.steps
+    saves = is_last or (is_finite and steps_done % s.checkpoint_every == 0)
+    evaluates = bool(s.eval_every and steps_done % s.eval_every == 0) or (saves and s.best_is_held_out)
+    # A held-out loss alone can show what the last update did, and so whether an earlier checkpoint stays.
+    return saves, evaluates or (is_last and s.eval_data is not None and isinstance(job, OfflineJob))
+
+
+def figures(line: Record, names: tuple[str, ...]) -> str:
+    skipped = f"  skipped {line['skipped']}" if line.get("skipped") else ""
+    return (
+        "  ".join(f"{name} {line[name]:.3f}" for name in names if name == "loss" or not math.isnan(line[name]))
+        + skipped
+    )

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -19,7 +20,8 @@ from rlhfjax.errors import UserError, first_line, flag, require
 from rlhfjax.hub.files import is_export, move_export
 from rlhfjax.parallel.hosts import all_gather_texts, fail_together, from_leader, is_leader
 from rlhfjax.recipes.settings import RunSettings
-from rlhfjax.reports.console import complain
+from rlhfjax.reports.console import complain, say
+from rlhfjax.reports.held_out import BASELINE, SET_ASIDE
 from rlhfjax.reports.logs import (
     CONFIG,
     METRICS,
@@ -30,6 +32,7 @@ from rlhfjax.reports.logs import (
     json_line,
     lines_from_end,
 )
+from rlhfjax.reports.report import write_report
 from rlhfjax.runs import identity
 from rlhfjax.runs.branches import Parent
 from rlhfjax.runs.bucket import Bucket
@@ -85,10 +88,15 @@ class RunFolder:
             problem = f"The temporary folder {self.path.parent}, which holds the logs, is full. With a larger TMPDIR"
         return UserError(f"{problem}, the same command resumes from the last whole checkpoint.")
 
+    def _replace(self, name: str, write: Callable[[Path], object]) -> None:
+        """The file `name` stays as it is until `write` has made a whole new one."""
+        partial = self.path / f"{name}.partial"
+        partial.unlink(missing_ok=True)
+        write(partial)
+        partial.replace(self.path / name)
+
     def _write_config(self, config: identity.Config) -> None:
-        partial = self.path / f"{CONFIG}.partial"
-        partial.write_text(json.dumps(config, indent=2) + "\n", "utf-8")
-        partial.replace(self.path / CONFIG)
+        self._replace(CONFIG, lambda path: path.write_text(json.dumps(config, indent=2) + "\n", "utf-8"))
 
     def _names(self, folder: str = "") -> set[str]:
         return self._bucket.names(folder) if self._bucket else {path.name for path in (self.path / folder).glob("*")}
@@ -102,7 +110,7 @@ class RunFolder:
             names = self._names() - WRITTEN_BEFORE_CONFIG
             require(not names, f"--out {self.name} holds files that are not a run's. Choose a new or empty folder.")
         if stored and (any(self.each_line()) or self._names("checkpoints") or self._names("model")):
-            stored = identity.with_added_settings({"settings": {}, "digests": {}} | stored, self._kind)
+            stored = identity.with_added_settings(stored, self._kind)
             self.kept |= identity.kept_settings(stored, self.config)
             self.config["settings"] |= self.kept
             self.config |= {name: stored[name] for name in LASTING if name in stored}
@@ -186,36 +194,51 @@ class RunFolder:
 
         self._by_leader(copy)
 
-    def resume(self, step: int, steps: int) -> list[str]:
-        """Records the run, and drops what was logged after its checkpoint at `step`. Returns what to tell the user."""
-        notes: list[str] = []
-        self._by_leader(lambda: notes.extend(self._resume(step, steps)))
+    def resume(self, step: int, steps: int, evaluation: dict[str, Any] | None) -> None:
+        """Records the run and what its evaluation depends on. Drops what was logged after its checkpoint at `step`."""
+        self._by_leader(lambda: self._resume(step, steps, evaluation))
         self.flush()
-        return notes
 
-    def _resume(self, step: int, steps: int) -> list[str]:
+    def _resume(self, step: int, steps: int, evaluation: dict[str, Any] | None) -> None:
         require(
             step or not self._names("model"),
             f"--out {self.name} holds a finished run with no checkpoint to go on from. Choose another folder; "
             "its model/ can be the new run's --model.",
         )
         require(step <= steps, f"--out {self.name} has {step} steps already, more than the {steps} asked for.")
-        notes = []
         self.config["exported"] = {name: x for name, x in self.config.get("exported", {}).items() if x <= step}
         if step and self._names("checkpoints"):
-            notes.append(f"Resuming at step {step}." if step < steps else f"This run has its {step} steps already.")
+            say(f"Resuming at step {step}." if step < steps else f"This run has its {step} steps already.")
+        earlier = None
         if step and (stored := open_run(self.path)):
             self.config |= {name: stored[name] for name in ("id", "new_objective_at") if name in stored}
-            notes += identity.changes_to_note(stored, self.config, step, steps)
+            earlier = stored.get("evaluation")
+            for note in identity.changes_to_note(stored, self.config, step, steps):
+                say(note)
         last = next((line["step"] for _, _, line in lines_from_end(self.path / METRICS)), -1)
         if (lost := last + 1 - step) > 0:
-            notes.append(f"{lost} logged steps came after the last checkpoint, and are computed again.")
+            say(f"{lost} logged steps came after the last checkpoint, and are computed again.")
+        if step and evaluation and not (earlier and earlier.items() <= evaluation.items()):
+            self._set_baseline_aside(step)
 
+        self.config["evaluation"] = evaluation or earlier
         self._write_config(self.config)
         for name in (METRICS, SAMPLES):
             with (self.path / name).open("ab") as log:
                 log.truncate(bytes_before(self.path / name, step) if step else 0)
-        return notes
+
+    def _set_baseline_aside(self, step: int) -> None:
+        """Renames it, so that no reader of the log compares it with another kind of evaluation."""
+        lines = self.each_line()
+        first = next(lines, {})
+        renamed = {re.sub(f"^{BASELINE}", SET_ASIDE, name): value for name, value in first.items()}
+        if renamed.keys() != first.keys():
+            self._replace(METRICS, lambda path: path.write_text("".join(map(json_line, [renamed, *lines])), "utf-8"))
+            say(
+                f"Evaluation's data, settings or code changed at step {step}, so later eval_ metrics cannot be "
+                f"compared with earlier ones. The baseline stays in the log as {SET_ASIDE}NAME. `rlhfjax eval` "
+                "compares two models alike."
+            )
 
     def each_line(self) -> Iterator[dict[str, Any]]:
         """Of metrics.jsonl, on the first host; none on any other."""
@@ -276,15 +299,15 @@ class RunFolder:
         self._by_leader(replace)
 
     def publish(self, name: str, write: Callable[[Path], object]) -> None:
-        """Replaces the file `name` only once `write`, which every host calls, has made a new one."""
-        partial = self.path / f"{name}.partial"
+        """Replaces the file `name`, in a bucket too. The first host alone calls `write`."""
 
         def replace() -> None:
-            partial.replace(self.path / name)
+            self._replace(name, write)
             if self._bucket:
                 self._bucket.upload(name)
 
-        self._by_leader(lambda: partial.unlink(missing_ok=True))
-        with fail_together():
-            write(partial)
         self._by_leader(replace)
+
+    def report(self) -> None:
+        self.flush()
+        self.publish("report.html", lambda path: write_report(self.path, out=path))

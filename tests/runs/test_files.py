@@ -134,12 +134,12 @@ def test_each_metric_declares_its_direction():
 def test_a_sound_checkpoint_stays_though_only_one_is_kept(run, monkeypatch, steps):
     step = OfflineJob.step
 
-    def ruining_the_third(job, state, *arguments):
+    def diverging_at_the_third(job, state, *arguments):
         state, result = step(job, state, *arguments)
-        ruined = jax.tree.map(lambda x: x * np.nan, state.params)
-        return state.replace(params=ruined) if state.step == 3 else state, result
+        diverged = jax.tree.map(lambda x: x * np.nan, state.params)
+        return state.replace(params=diverged) if state.step == 3 else state, result
 
-    monkeypatch.setattr(OfflineJob, "step", ruining_the_third)
+    monkeypatch.setattr(OfflineJob, "step", diverging_at_the_third)
     status, said = run(f"sft --steps {steps} --checkpoint-every 1 --keep-checkpoints 1")
     assert status == 2 and "--branch-step 2" in said and 2 in kept()
 

@@ -132,7 +132,7 @@ def test_any_checkpoint_is_exported_or_trained_on(run, lora):
         ("--steps 1 --learning-rate 1e39", "weights that are not finite"),
     ],
 )
-def test_a_ruined_model_is_never_exported_as_a_success(run, tmp_path, flags, cause):
+def test_a_diverged_model_is_never_exported_as_a_success(run, tmp_path, flags, cause):
     for _ in range(2):  # nor by running the command again
         status, said = run(f"sft {flags} --out run")
         assert status == 2 and cause in said and "Nothing was exported" in said
@@ -155,29 +155,29 @@ def health_after(losses, **others):
     return health
 
 
-def test_the_last_sound_step_is_kept_from_the_first_sign_and_a_spike_that_passes_is_no_ruin():
+def test_the_last_sound_step_is_kept_from_the_first_sign_and_a_spike_that_passes_is_no_failure():
     assert health_after([5.8, 5, 4]).steps_to_keep(is_finished=False) == [2]
     rising = health_after([5.8, 5, 4, 11])
-    assert (rising.steps_to_keep(False), rising.steps_to_keep(True), rising.ruin) == ([2, 3], [], None)
-    ruined = health_after([5.8, 5, 4, 11, 3.7e6])
-    assert ruined.steps_to_keep(True) == [2] and "from 5.8 to 3.7e+06" in ruined.ruin and not ruined.is_hopeless
-    assert health_after([5.8, 5, 900, 4]).ruin is None
-    assert health_after([5.8, math.nan, 4]).ruin is None
-    assert health_after([5.8] + [900] * 20).is_hopeless
+    assert (rising.steps_to_keep(False), rising.steps_to_keep(True), rising.failure) == ([2, 3], [], None)
+    diverged = health_after([5.8, 5, 4, 11, 3.7e6])
+    assert diverged.steps_to_keep(True) == [2] and "from 5.8 to 3.7e+06" in diverged.failure and not diverged.must_stop
+    assert health_after([5.8, 5, 900, 4]).failure is None
+    assert health_after([5.8, math.nan, 4]).failure is None
+    assert health_after([5.8] + [900] * 20).must_stop
     policy = {"updates": [1] * 5, "response_length": [10] * 5, "kl_exact": [0, 1, 80, 90, 90]}
-    assert "KL per token grew by 9" in health_after([0] * 5, reward=[1, 1, 0, 0, 0], **policy).ruin
-    assert health_after([0] * 5, reward=[1, 1, 2, 2, 2], **policy).ruin is None
+    assert "KL per token grew by 9" in health_after([0] * 5, reward=[1, 1, 0, 0, 0], **policy).failure
+    assert health_after([0] * 5, reward=[1, 1, 2, 2, 2], **policy).failure is None
 
 
 def test_an_easy_first_batch_makes_no_divergence_of_the_usual_ones():
-    assert health_after([0.09, 6, 6, 6]).ruin is None
+    assert health_after([0.09, 6, 6, 6]).failure is None
 
 
-@pytest.mark.parametrize(("before", "is_ruined"), [(5, False), (7e5, True)])
-def test_a_branch_to_another_objective_is_judged_from_its_start_unless_that_is_ruined(before, is_ruined):
+@pytest.mark.parametrize(("before", "has_diverged"), [(5, False), (7e5, True)])
+def test_a_branch_to_another_objective_is_judged_from_its_start_unless_that_has_diverged(before, has_diverged):
     health = health_after([5.8, before])
     health.see({"step": 2, "loss": 900, "new_objective": 1})
-    assert bool(health.ruin) == is_ruined
+    assert bool(health.failure) == has_diverged
 
 
 def test_a_branch_to_shorter_responses_is_no_collapse():
