@@ -14,7 +14,8 @@ from rlhfjax.errors import UserError, flag, require
 from rlhfjax.parallel.hosts import HostOptions
 from rlhfjax.recipes.presets import PRESET_SETTINGS
 from rlhfjax.reports.logs import CONFIG
-from rlhfjax.runs.branches import check_command, parent_folder
+from rlhfjax.runs.branches import check_command
+from rlhfjax.runs.checkpoints import find_run
 from rlhfjax.runs.migration import migrated, open_run
 from rlhfjax.storage.locations import Location, is_same_place, locate
 
@@ -46,7 +47,7 @@ def branch_flags(kind: Any, flags: list[str], given: set[str]) -> list[str]:
     if started and is_same_place(started["settings"].get("branch_from"), found.branch_from):
         folder, config = locate(found.out), started
     else:
-        folder, config, _ = parent_folder(found.branch_from)
+        folder, config, _ = find_run(found.branch_from, "--branch-from ")
     check_command(folder, config, kind.command)
     own = {"out", "branch_from", "branch_step", *(field.name for field in dataclasses.fields(HostOptions))}
     own |= {"steps"} if "epochs" in given else set()

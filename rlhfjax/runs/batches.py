@@ -1,6 +1,6 @@
 """From rows to the `Batch` that an offline step takes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -99,11 +99,18 @@ class Batches:
     def at(self, step: int) -> Batch:
         return self._pack(batch_rows(len(self._table), self._size, self._seed, step))[0]
 
-    def single_pass(self) -> Iterator[tuple[Batch, np.ndarray]]:
-        """Each batch, and which of its rows are not there just to fill it."""
-        for rows, real in single_pass(len(self._table), self._size):
+    def held_out(self) -> Iterator[tuple[Batch, np.ndarray]]:
+        """One pass: each batch, and its rows' places in the table, with -1 where a row only fills the batch."""
+        for rows, is_real in single_pass(len(self._table), self._size):
             batch, order = self._pack(rows)
-            yield batch, real[order]
+            # KTO's reference then rounds as the policy does. Otherwise a first AUC would rank their rounding.
+            yield batch.replace(joint_budget=None), np.where(is_real, rows, -1)[order]
+
+    def predictions(self, predict: Callable[[int, Batch], Any]) -> tuple[Any, np.ndarray]:
+        """What `predict` makes of each held-out batch and its number, for the real rows; and those rows' places."""
+        found = [(predict(number, batch), places) for number, (batch, places) in enumerate(self.held_out())]
+        predictions, places = jax.tree.map(lambda *parts: np.concatenate(parts), *found)
+        return jax.tree.map(lambda x: x[places >= 0], predictions), places[places >= 0]
 
     def _collate(self, rows: np.ndarray) -> tuple[dict[str, list[Any]], Collated]:
         columns = self._table.take(rows)

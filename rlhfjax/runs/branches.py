@@ -11,8 +11,7 @@ import optax
 from rlhfjax.errors import UserError, flag, require
 from rlhfjax.recipes.settings import RunSettings
 from rlhfjax.runs import identity
-from rlhfjax.runs.checkpoints import State, find_checkpoint, load_state, names_checkpoint
-from rlhfjax.runs.migration import open_run
+from rlhfjax.runs.checkpoints import State, find_checkpoint, find_run, load_state
 from rlhfjax.storage.locations import Location, is_address, locate
 
 FIXED_SETTINGS = ("lora_rank", "quantize", "optimizer", "scale_by_weights")
@@ -23,15 +22,6 @@ LOSS_SETTINGS = ("loss", "beta", "sft_coef", "label_smoothing", "router_aux_coef
 ROLLOUT_SETTINGS = ("max_new_tokens", "max_turns", "temperature", "top_p", "top_k")
 REWARD_SETTINGS = ("reward", "reward_weights", "reward_label", "reward_text", "environment", "tools")
 PENALTY_SETTINGS = ("missing_eos_penalty", "overlong_share")
-
-
-def parent_folder(name: str | Path) -> tuple[Location, identity.Config, int | None]:
-    """The run that --branch-from names, its config, and the step if one of its checkpoints was named."""
-    path = locate(name)
-    folder, step = (path.parent.parent, int(path.name)) if names_checkpoint(path) else (path, None)
-    if config := open_run(folder):
-        return folder, config, step
-    raise UserError(f"--branch-from {name} is not a run folder. Name one that a training command had as --out.")
 
 
 def check_command(folder: Location, stored: identity.Config, command: str) -> None:
@@ -46,7 +36,7 @@ class Parent:
     """The run that --branch-from names. Making one checks that the new run can go on from it."""
 
     def __init__(self, settings: RunSettings, config: identity.Config, steps: int) -> None:
-        self.folder, stored, named = parent_folder(str(settings.branch_from))
+        self.folder, stored, named = find_run(str(settings.branch_from), "--branch-from ")
         check_command(self.folder, stored, settings.command)
         self.config, self._new, self._settings = identity.with_added_settings(stored, type(settings)), config, settings
         for name in (*FIXED_SETTINGS, *FIXED_MODELS):

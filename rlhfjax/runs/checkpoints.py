@@ -18,13 +18,14 @@ from rlhfjax.errors import UserError, first_line, reading, require
 from rlhfjax.parallel.digests import arrays_digest
 from rlhfjax.recipes.best import Best
 from rlhfjax.reports.logs import FORMAT
-from rlhfjax.storage.locations import Location, names_in
+from rlhfjax.runs.migration import Config, open_run
+from rlhfjax.storage.locations import Location, locate, names_in
 from rlhfjax.user_code import CODE_SUFFIX
 
 State = TypeVar("State", bound=TrainState)
 
 
-def _named_arrays(state: Any) -> dict[str, Any]:
+def named_arrays(state: Any) -> dict[str, Any]:
     """A flat dictionary, so that the format does not depend on the classes that hold the arrays."""
     return {keystr(path, simple=True, separator="."): leaf for path, leaf in jax.tree.leaves_with_path(state)}
 
@@ -101,7 +102,7 @@ class Checkpoints:
         self.wait()
         self._sound.steps = sound_steps
         if self._orbax.latest is None or self._orbax.latest.step < int(state.step):
-            arrays = _named_arrays(state)
+            arrays = named_arrays(state)
             label = {"rlhfjax_format": FORMAT, "digests": self._digests, "checksum": arrays_digest(arrays)}
             finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
             with _as_os_error():
@@ -126,6 +127,15 @@ def names_checkpoint(path: Location) -> bool:
     return path.parent.name == "checkpoints" and path.name.isdigit()
 
 
+def find_run(name: str | Path, given_as: str = "") -> tuple[Location, Config, int | None]:
+    """The run that `name` is or lies in, its config, and the step if one of its checkpoints was named."""
+    path = locate(name)
+    folder, step = (path.parent.parent, int(path.name)) if names_checkpoint(path) else (path, None)
+    if config := open_run(folder):
+        return folder, config, step
+    raise UserError(f"{given_as}{name} is not a run folder. Name one that a training command had as --out.")
+
+
 def saved_steps(run: Location) -> list[int]:
     """Of its whole checkpoints. A bucket cannot rename, so there orbax marks them."""
     folder = run / "checkpoints"
@@ -148,7 +158,7 @@ def load_state(checkpoint: str | Location, like: State, digests: dict[str, str],
     """It only reads, so the checkpoint's run may still be going."""
     from orbax.checkpoint import v1 as ocp
 
-    arrays, place = _named_arrays(like), _absolute(checkpoint)
+    arrays, place = named_arrays(like), _absolute(checkpoint)
     with _reading(place, remedy):
         label: Any = ocp.metadata(place).custom_metadata
         require(label["rlhfjax_format"] <= FORMAT, f"{place} was written by a newer rlhfjax. Upgrade to open it.")
@@ -164,7 +174,7 @@ def load_part(checkpoint: Location, part: str, like: Params) -> Params:
     """The trained weights of "model" or "value_head", which take the memory and devices of `like`."""
     from orbax.checkpoint import v1 as ocp
 
-    arrays, context = _named_arrays({"params": {part: like}}), ocp.Context()
+    arrays, context = named_arrays({"params": {part: like}}), ocp.Context()
     context.pytree.loading.partial_load = True
     with _reading(checkpoint, ""), context:
         loaded = ocp.load(_absolute(checkpoint), _shapes_in_place_of(arrays))

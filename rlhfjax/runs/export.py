@@ -17,8 +17,7 @@ from rlhfjax.parallel.digests import are_finite
 from rlhfjax.reports.console import say
 from rlhfjax.reports.health import Health
 from rlhfjax.reports.logs import METRICS, each_line
-from rlhfjax.runs.checkpoints import find_checkpoint, load_part, names_checkpoint, saved_steps
-from rlhfjax.runs.migration import open_run
+from rlhfjax.runs.checkpoints import find_checkpoint, find_run, load_part, saved_steps
 from rlhfjax.runs.saved_models import SavedModel
 from rlhfjax.storage.locations import Location, as_os_error, locate, names_in
 
@@ -39,12 +38,8 @@ class ExportOptions(hosts.HostOptions):
 
 def export(run: str | Path, options: ExportOptions) -> None:
     hosts.join(options)
-    folder, step = locate(run), options.step
-    if names_checkpoint(folder):
-        folder, step = folder.parent.parent, int(folder.name) if step is None else step
-    config = open_run(folder)
-    if config is None:
-        raise UserError(f"{run} is not a run folder. Name one that a training command had as --out.")
+    folder, config, named = find_run(run)
+    step = named if options.step is None else options.step
     settings, checkpoint = config["settings"], find_checkpoint(folder, step)
     require(settings["lora_rank"] or not options.adapter, f"{run} trained no adapter. Leave out --adapter.")
     require(options.dtype == "float32" or not options.adapter, "An adapter is written in float32. Leave out --dtype.")
@@ -58,7 +53,7 @@ def export(run: str | Path, options: ExportOptions) -> None:
             is_free = not (hosts.is_leader() and names_in(locate(options.out)))
             require(is_free, f"--out {options.out} holds files already. Choose a new or empty folder.")
         saved, mesh = SavedModel(str(checkpoint)), make_mesh(options.mesh) if options.mesh else None
-        model, params = (saved.classifier if saved.is_classifier else saved.policy)("float32", None, mesh)
+        model, params = saved.as_saved("float32", None, mesh)
         require(are_finite(params), f"{checkpoint} holds weights that are not finite. Choose an earlier --step.")
         with hosts.fail_together(), as_os_error():
             if options.adapter:
@@ -76,7 +71,7 @@ def export(run: str | Path, options: ExportOptions) -> None:
 
 def _what_survives(saved: SavedModel, model: Pretrained[Any], params: Params, dtype: str, mesh: Mesh | None) -> str:
     try:
-        share = surviving_share(model, params, saved.starting_weights(mesh), dtype)
+        share = surviving_share(model, params, saved.starting_model("float32", mesh)[1], dtype)
     except UserError as error:
         return f"How much of the update survives rounding to {dtype} is not known: {error}"
     if share is None:

@@ -1,8 +1,9 @@
 """Text in, text out, from any model or run."""
 
 import dataclasses
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,6 +12,7 @@ import jax
 import numpy as np
 
 from rlhfjax.core.sections import section
+from rlhfjax.data.batching.buckets import prompt_widths
 from rlhfjax.data.reading.columns import ChatOptions
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.tokens import prompt_tokens
@@ -82,16 +84,24 @@ class Generator:
         contents = ([system, {"role": "user", "content": text}] if system["content"] else text for text in prompts)
         texts = [self.renderer.prompt("--prompt", content) for content in contents]
         rows = [tokens for tokens, _ in prompt_tokens(tokenizer, texts, sys.maxsize, keep_start=True)]
-        width, size = max(map(len, rows)), min(self.settings.batch_size, len(rows))
-        self.fit_responses_to(width)
+        lengths = np.array([len(row) for row in rows])
+        self.fit_responses_to(int(lengths.max()))
+        return [text for batch in self.batches(lengths, lambda places: [rows[i] for i in places]) for text, _ in batch]
 
-        responses = []
-        for start in range(0, len(rows), size):
-            indices = np.arange(start, start + size) % len(rows)
-            responses += [text for text, _ in self.sample([rows[i] for i in indices], indices, width)]
-        return responses[: len(rows)]
+    def batches(
+        self, lengths: np.ndarray, prompts_at: Callable[[np.ndarray], list[list[int]]], samples: int = 1
+    ) -> Iterator[list[tuple[str, bool]]]:
+        """That many responses to each prompt, in order. `lengths` are the prompts', and `prompts_at` gives tokens."""
+        total = len(lengths) * samples
+        size = min(self.settings.batch_size, total)
+        widths = prompt_widths(lengths, max(size // samples, 1), self.settings.max_new_tokens)
+        for start in range(0, total, size):
+            indices = np.minimum(start + np.arange(size), total - 1)
+            rows = indices // samples
+            width = next(width for width in widths if width >= lengths[rows].max())
+            yield self.sample(prompts_at(rows), indices, width, math.gcd(size, samples))[: total - start]
 
-    def sample(self, rows: list[list[int]], indices: np.ndarray, width: int, group: int = 1) -> list[tuple[str, bool]]:
+    def sample(self, rows: list[list[int]], indices: np.ndarray, width: int, group: int) -> list[tuple[str, bool]]:
         """Each response, and whether it ended. It is keyed by its index among all the responses."""
         keys = np.asarray(jax.vmap(jax.random.fold_in, (None, 0))(jax.random.PRNGKey(self.settings.seed), indices))
         requests = [Request(*row, self._sampler.sampling.max_new_tokens) for row in zip(rows, keys, strict=True)]

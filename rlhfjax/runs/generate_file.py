@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from rlhfjax.core.sections import section
-from rlhfjax.data.batching.buckets import prompt_widths
 from rlhfjax.data.reading.columns import DataOptions, plain_name
 from rlhfjax.data.reading.sources import EVAL_SPLITS, TRAIN_SPLITS, records
 from rlhfjax.data.tokenizing.prompts import PromptEncoder
@@ -72,7 +71,7 @@ def generate_file(s: GenerateFileSettings) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file, progress("generate", 0, math.ceil(total / s.batch_size)) as advance:
-            for responses in _responses(generator, table):
+            for responses in generator.batches(table.column("length"), lambda at: table.take(at)["tokens"], s.samples):
                 lines = [
                     row | dict(zip(s.added_columns, (*response, sample), strict=False))
                     for response, (row, sample) in zip(responses, islice(rows, len(responses)), strict=True)
@@ -103,19 +102,6 @@ def _check_rows(
         )
         taken = next((name for name in row if plain_name(name) in added), None)
         require(not taken, f"{where}: the response would replace the column {taken!r}. Choose an --out-column.")
-
-
-def _responses(generator: Generator, table: Table) -> Iterator[list[tuple[str, bool]]]:
-    """For each batch, the texts and whether each ended. They are those that --prompt gives for the same prompts."""
-    s = generator.settings
-    total, lengths = len(table) * s.samples, table.column("length")
-    size = min(s.batch_size, total)
-    widths = prompt_widths(lengths, max(size // s.samples, 1), s.max_new_tokens)
-    for start in range(0, total, size):
-        indices = np.minimum(start + np.arange(size), total - 1)
-        rows = indices // s.samples
-        width = next(width for width in widths if width >= lengths[rows].max())
-        yield generator.sample(table.take(rows)["tokens"], indices, width, math.gcd(size, s.samples))[: total - start]
 
 
 def _json_line(row: dict[str, Any]) -> bytes:

@@ -1,6 +1,6 @@
 """An SFT, reward-model, DPO or KTO run: batches from a table, one update each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +11,6 @@ from rlhfjax.algorithms import Batch, TrainState
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.learning.state import Metrics
 from rlhfjax.parallel import to_host
-from rlhfjax.parallel.hosts import all_gather_hosts
 from rlhfjax.recipes.offline import OfflineRecipe, OfflineSettings, ReferenceSettings
 from rlhfjax.reports.console import progress
 from rlhfjax.runs.batches import Batches, make_encoder
@@ -42,10 +41,6 @@ class OfflineJob(Job):
         own = self.devices.own_rows(self.settings.batch_size)
         return jax.tree.map(lambda x: np.asarray(x)[own], rows)
 
-    def _held_out(self) -> Iterator[tuple[Batch, np.ndarray]]:
-        """KTO's reference reads each sequence as the policy does. Otherwise the first AUC would rank their rounding."""
-        return ((batch.replace(joint_budget=None), is_real) for batch, is_real in self._batches["eval"].single_pass())
-
     def start(self, state: TrainState) -> None:
         s = self.settings
         if self.frozen.reference is None or not (isinstance(s, ReferenceSettings) and s.precompute_reference):
@@ -59,7 +54,7 @@ class OfflineJob(Job):
             for step in range(int(state.step), self.steps):
                 score("train", step, self._batches["train"].at(step))
                 advance("")
-        for index, (batch, _) in enumerate(self._held_out() if "eval" in self._batches else ()):
+        for index, (batch, _) in enumerate(self._batches["eval"].held_out() if "eval" in self._batches else ()):
             score("eval", index, batch)
         self.frozen = self.frozen.replace(reference=None)
 
@@ -83,13 +78,12 @@ class OfflineJob(Job):
         return float(line["tokens"])
 
     def evaluate(self, state: TrainState) -> Metrics:
-        predictions, real = [], []
-        for index, (batch, is_real) in enumerate(self._held_out()):
+        def predict(index: int, batch: Batch) -> Any:
             batch = self._own(batch).replace(reference=self._ahead.get(("eval", index)))
-            predictions.append(all_gather_hosts(to_host(self.algorithm.predict(state, self.frozen, batch))))
-            real.append(all_gather_hosts(self._own(is_real)))
-        kept = np.concatenate(real)
-        metrics = self.algorithm.evaluate(jax.tree.map(lambda *x: jnp.asarray(np.concatenate(x)[kept]), *predictions))
+            return self.devices.all_rows(to_host(self.algorithm.predict(state, self.frozen, batch)))
+
+        predictions, _ = self._batches["eval"].predictions(predict)
+        metrics = self.algorithm.evaluate(jax.tree.map(jnp.asarray, predictions))
         if "accuracy" in metrics:
             metrics["longer_accuracy"] = self.tables["eval"].column("longer_wins").mean()
         return metrics

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
@@ -11,14 +10,12 @@ from flax.traverse_util import unflatten_dict
 from rlhfjax.algorithms import Batch, Rollout
 from rlhfjax.errors import UserError, first_line
 from rlhfjax.models import Prompts, Sequences
+from rlhfjax.runs.checkpoints import named_arrays
 
 
 def save_batch(path: Path, arguments: dict[str, Any]) -> None:
-    arrays = {
-        jax.tree_util.keystr(key, simple=True, separator="."): x for key, x in jax.tree.leaves_with_path(arguments)
-    }
     with path.open("wb") as file:
-        np.savez(file, **arrays)
+        np.savez(file, **named_arrays(arguments))
 
 
 def load_batch(path: str | Path) -> tuple[Any, ...]:

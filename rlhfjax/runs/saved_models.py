@@ -80,21 +80,20 @@ class SavedModel:
     def policy(self, dtype: str, quantize: Quantization | None, mesh: Mesh | None) -> Loaded:
         return self.load(partial(load_for_text, dtype=dtype, mesh=mesh), quantize or "checkpoint", mesh)
 
-    def classifier(self, dtype: str, quantize: Quantization | None, mesh: Mesh | None) -> Loaded:
+    def as_saved(self, dtype: str, quantize: Quantization | None, mesh: Mesh | None) -> Loaded:
+        """A classifier or a policy, whichever it is."""
+        return self.load(self._reader(dtype, mesh), quantize or "checkpoint", mesh, self.is_classifier)
+
+    def starting_model(self, dtype: str, mesh: Mesh | None) -> Loaded:
+        """The model that its run started from, as the run held it."""
+        return self._start_unchanged(self._reader(dtype, mesh), mesh, self.is_classifier)
+
+    def _reader(self, dtype: str, mesh: Mesh | None) -> Load:
+        if not self.is_classifier:
+            return partial(load_for_text, dtype=dtype, mesh=mesh)
         # A checkpoint's run gave its starting model a head, which the seed decides.
         key = jax.random.key(self._settings["seed"]) if self._checkpoint else None
-        load = partial(load_classifier, dtype=dtype, mesh=mesh, new_head_key=key)
-        return self.load(load, quantize or "checkpoint", mesh, as_classifier=True)
-
-    def starting_policy(self, dtype: str, mesh: Mesh | None) -> Loaded:
-        """The model that its run started from, as the run held it."""
-        return self._start_unchanged(partial(load_for_text, dtype=dtype, mesh=mesh), mesh, as_classifier=False)
-
-    def starting_weights(self, mesh: Mesh | None) -> Params:
-        if not self.is_classifier:
-            return self.starting_policy("float32", mesh)[1]
-        load = partial(load_classifier, mesh=mesh, new_head_key=jax.random.key(self._settings["seed"]))
-        return self._start_unchanged(load, mesh, as_classifier=True)[1]
+        return partial(load_classifier, dtype=dtype, mesh=mesh, new_head_key=key)
 
     @property
     def _settings(self) -> dict[str, Any]:

@@ -34,7 +34,7 @@ class Objective(NamedTuple):
     def load_reference(self, s: EvalSettings, mesh: Mesh | None) -> Loaded:
         assert self.reference is not None
         if self.started_from_it and not s.quantize:
-            return self.started_from_it.starting_policy(s.dtype, mesh)
+            return self.started_from_it.starting_model(s.dtype, mesh)
         return self.reference.policy(s.dtype, s.quantize, mesh)
 
     def settings_for(self, saved: SavedModel, model: Pretrained[Any]) -> OfflineSettings:

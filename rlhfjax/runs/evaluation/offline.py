@@ -1,6 +1,5 @@
 """`rlhfjax eval` on data that holds its completions: the metrics that the offline commands log on --eval-data."""
 
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -10,7 +9,6 @@ import optax
 
 from rlhfjax.algorithms import Batch, TrainState
 from rlhfjax.core.sections import section
-from rlhfjax.data.batching.order import single_pass
 from rlhfjax.data.reading.columns import DataOptions
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.learning.offline import OfflineAlgorithm
@@ -30,15 +28,6 @@ from rlhfjax.runs.saved_models import Loaded, SavedModel
 
 MOST_JACKKNIFE_UNITS = 1000
 """Each one costs a pass over every row's results, so more rows than this are left out in groups."""
-
-
-class _HeldOutBatches(Batches):
-    def with_rows(self) -> Iterator[tuple[Batch, np.ndarray]]:
-        """Each batch, and its rows' places in the table; -1 where a row only fills the batch."""
-        for rows, is_real in single_pass(len(self._table), self._size):
-            batch, order = self._pack(rows)
-            # The reference then rounds as the policy does, so that a model ties with itself.
-            yield batch.replace(joint_budget=None), np.where(is_real, rows, -1)[order]
 
 
 def evaluate_completions(s: EvalSettings, models: list[SavedModel], devices: Devices) -> dict[str, Any]:
@@ -61,8 +50,8 @@ def _evaluated(
     devices: Devices,
     earlier: list[Evaluated],
 ) -> Evaluated:
-    recipe, load = objective.recipe, saved.classifier if saved.is_classifier else saved.policy
-    model, params = load(s.dtype, s.quantize, devices.mesh)
+    recipe = objective.recipe
+    model, params = saved.as_saved(s.dtype, s.quantize, devices.mesh)
     s, settings = as_trained(s, saved, model, beside).settings, objective.settings_for(saved, model)
     check_max_length(s.max_length, model.network.max_positions)
     max_length = settings.longest_sequence(model.network.max_positions)
@@ -70,7 +59,7 @@ def _evaluated(
     table, origins = prepare_with_origins(s.data, encoder, section(s, DataOptions))
     say(f"{saved.name}\n{table.summary}")
     check_paired(earlier, saved.name, origins)
-    batches = _HeldOutBatches(table, encoder, s.batch_size, devices.row_shards, 0, recipe.has_mismatched)
+    batches = Batches(table, encoder, s.batch_size, devices.row_shards, 0, recipe.has_mismatched)
 
     def algorithm_of(loaded: Loaded) -> OfflineAlgorithm:
         models = {"model": loaded}
@@ -83,19 +72,17 @@ def _evaluated(
         check_one_vocabulary({"model": (model, params), "reference": reference})
         of_reference, reference_weights = algorithm_of(reference), Frozen(reference=reference[1])
 
-    predictions, places, count = [], [], -(-len(table) // s.batch_size)
+    def predict(number: int, batch: Batch) -> Any:
+        if objective.reference:
+            batch = batch.replace(reference=to_host(of_reference.reference_logprobs(state, reference_weights, batch)))
+        predictions = to_host(algorithm.predict(state, frozen, batch))
+        advance(f"{number + 1} of {count} batches")
+        return predictions
+
+    count = -(-len(table) // s.batch_size)
     with progress("eval", 0, count) as advance:
-        for batch, rows in batches.with_rows():
-            if objective.reference:
-                batch = batch.replace(
-                    reference=to_host(of_reference.reference_logprobs(state, reference_weights, batch))
-                )
-            predictions.append(to_host(algorithm.predict(state, frozen, batch)))
-            places.append(rows)
-            advance(f"{len(places)} of {count} batches")
-    rows = np.concatenate(places)
-    per_row = jax.tree.map(lambda *x: np.concatenate(x)[rows >= 0], *predictions)
-    figures = _jackknifed(algorithm, per_row, origins[rows[rows >= 0]])
+        predictions, rows = batches.predictions(predict)
+    figures = _jackknifed(algorithm, predictions, origins[rows])
     if "accuracy" in figures:
         units = np.unique(origins, return_inverse=True)[1]
         figures["longer_accuracy"] = Figure(np.bincount(units, table.column("longer_wins")) / np.bincount(units))
