@@ -24,9 +24,9 @@ from rlhfjax.models.networks.llama import LlamaConfig, init_llama, llama_policy
 from rlhfjax.models.networks.rope import Rope
 from rlhfjax.models.networks.stacks import LayerKind
 from rlhfjax.recipes import RECIPES
-from rlhfjax.reports.logs import is_of_the_machine
 from rlhfjax.runs import batches
 from rlhfjax.sampling import slots
+from scripts.pods.kill_and_resume import is_of_the_machine
 
 DISTILGPT2 = "distilbert/distilgpt2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -8,7 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from rlhfjax.errors import UserError, first_line
-from rlhfjax.plan.chips import chip_of
+from rlhfjax.plan.chips import Chip, chip_of
 from rlhfjax.plan.costs import require_cycles
 from rlhfjax.plan.counts import count_collectives, count_flops
 from rlhfjax.plan.estimates import estimate, of_the_run, require_loops
@@ -58,7 +58,7 @@ def make_plan(
         "phases": phases,
         "flops": None if None in of_policy else sum(of_policy),
         "needed_flops": programs.needed_flops,
-        "estimates": _estimates(s, programs, compiled, mesh, lengths),
+        "estimates": chip and _estimates(s, programs, compiled, chip, mesh.size, lengths),
         "data": lengths and lengths._asdict(),
         "hosts": host_needs(s, programs, chip.name if chip else "", mesh.size, lengths.table_bytes if lengths else 0),
     }
@@ -73,21 +73,19 @@ def with_mean_times(plan: Plan, s: RunSettings, mesh: Mesh, lengths: Lengths) ->
 
 
 def _estimates(
-    s: RunSettings, programs: Programs, compiled: dict[str, Program], mesh: Mesh, lengths: Lengths | None
-) -> dict[str, Any] | None:
-    if (chip := chip_of(mesh.devices.flat[0])) is None:
-        return None
+    s: RunSettings, programs: Programs, compiled: dict[str, Program], chip: Chip, chips: int, lengths: Lengths | None
+) -> dict[str, Any]:
     for name, program in compiled.items():
         require_cycles(name, program)
-    found = estimate(compiled, programs.decode, programs.update, chip, mesh.size, programs.reward_calls)
+    found = estimate(compiled, programs.decode, programs.update, chip, chips, programs.reward_calls)
     steps = s.total_steps(lengths.rows) if lengths else s.steps
-    peak_seconds = programs.needed_flops / (mesh.size * chip.flops)
+    peak_seconds = programs.needed_flops / (chips * chip.flops)
     return found | of_the_run(found["step_seconds"], programs.tokens, peak_seconds, steps)
 
 
 def crowded_phases(plan: Plan) -> set[str]:
-    room = plan["capacity_bytes"] - sum(plan["resident_bytes"].values())
-    return {name for name, phase in plan["phases"].items() if phase["working_bytes"] > room or not phase["compiled"]}
+    free = plan["capacity_bytes"] - sum(plan["resident_bytes"].values())
+    return {name for name, phase in plan["phases"].items() if phase["working_bytes"] > free or not phase["compiled"]}
 
 
 def compile_phase(function: Any, arguments: tuple[Any, ...]) -> tuple[str | None, int]:

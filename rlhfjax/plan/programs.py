@@ -21,7 +21,6 @@ from rlhfjax.models import Classifier, Sequences, init_lora
 from rlhfjax.parallel.mesh import on_mesh, state_shardings
 from rlhfjax.parallel.rows import row_sharding
 from rlhfjax.parallel.sharding import weight_shardings
-from rlhfjax.plan.lengths import with_usual_lengths
 from rlhfjax.plan.needs import DecodeNeeds, ModelCounts, Rows, UpdateNeeds
 from rlhfjax.plan.turns import offline_turns, online_turns, packed_keys, waves
 from rlhfjax.recipes import RECIPES
@@ -60,7 +59,7 @@ class Programs:
 
 
 def make_programs(settings: Any, mesh: Mesh) -> Programs:
-    settings = with_usual_lengths(settings)
+    """The settings must give the lengths of a row: see `with_usual_lengths`."""
     return (_online_programs if isinstance(settings, OnlineSettings) else _offline_programs)(settings, mesh)
 
 

@@ -10,7 +10,6 @@ from rlhfjax.errors import flag, require
 from rlhfjax.parallel import make_mesh
 from rlhfjax.parallel.mesh import mesh_sizes
 from rlhfjax.plan.chips import Chip
-from rlhfjax.plan.lengths import with_usual_lengths
 from rlhfjax.plan.measure import Plan, crowded_phases
 from rlhfjax.plan.needs import Rows
 from rlhfjax.plan.programs import Outline, bytes_per_chip
@@ -34,7 +33,6 @@ class Proposer:
     """What the settings already give stays as it is."""
 
     def __init__(self, s: Any, devices: Sequence[Any], capacity: int, chip: Chip) -> None:
-        s = with_usual_lengths(s)
         self._given, self._devices, self._capacity, self._chip = s, devices, capacity, chip
         s.check_devices(len(devices), 1)
         run = Outline(s, make_mesh("fsdp=1", devices))
@@ -110,8 +108,8 @@ class Proposer:
         sizes, config = self._microbatches(mesh), self._counts.config
         rows = next((size for size in sizes if size >= enough), sizes[-1])
         hidden = rows * self._row_tokens * config.hidden_size * jnp.dtype(config.dtype).itemsize / len(self._devices)
-        room, policies = ACTIVATION_SHARE * self._capacity / (hidden * len(self._counts.kinds)), self._policies()
-        policy = next((name for name in policies if KEPT_WIDTHS[name] <= room), policies[-1])
+        budget, policies = ACTIVATION_SHARE * self._capacity / (hidden * len(self._counts.kinds)), self._policies()
+        policy = next((name for name in policies if KEPT_WIDTHS[name] <= budget), policies[-1])
         return dataclasses.replace(self._given, mesh=mesh, microbatch_size=rows, remat_policy=policy)
 
     def _next(self, s: Any, plan: Plan, meshes: list[str]) -> Any:

@@ -77,7 +77,7 @@ def _chart(panel: Panel, runs: list[Lines]) -> str | None:
     style: Any = {"svg.fonttype": "none", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
     with rc_context(style):
         figure = Figure((3.8, 2.4))
-        # The room above is for the axis's multiplier, without which a KL of 1e-6 would read as 1.
+        # The margin above is for the axis's multiplier, without which a KL of 1e-6 would read as 1.
         axes = figure.add_axes((0.15, 0.18, 0.82, 0.74), xlabel=panel.across)
         legend: dict[str, Any] = {}
         for run, name, points in curves:

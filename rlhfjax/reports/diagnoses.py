@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
-Line = Mapping[str, Any]
+from rlhfjax.reports.logs import Line
+
 WINDOW = 5
 SPIKE = 10
 FEW_ROWS = 16

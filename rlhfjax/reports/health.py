@@ -6,7 +6,6 @@ from typing import Any
 
 from rlhfjax.reports.diagnoses import (
     Diagnosis,
-    Line,
     Watch,
     divergence,
     is_far_above,
@@ -14,6 +13,7 @@ from rlhfjax.reports.diagnoses import (
     usual_kl,
     usual_loss,
 )
+from rlhfjax.reports.logs import Line
 
 MOST_STEPS_SKIPPED, MOST_STEPS_DIVERGED = 10, 20
 

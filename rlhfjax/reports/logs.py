@@ -22,11 +22,6 @@ def json_line(record: Line) -> str:
     return json.dumps(json.loads(json.dumps(record), parse_constant=lambda _: None)) + "\n"
 
 
-def is_of_the_machine(metric: str) -> bool:
-    """Whether it measures time or memory, and so differs between two runs that are otherwise the same."""
-    return metric.endswith("_seconds") or metric in ("tokens_per_second", "peak_device_bytes")
-
-
 def _parsed(path: Location, text: bytes) -> Line:
     try:
         return {sys.intern(name): value for name, value in json.loads(text).items()}
@@ -72,7 +67,7 @@ def add_to_last_line(path: Path, more: Line) -> None:
     for start, end, line in lines_from_end(path):
         text = json_line(line | more).encode()[:-1].ljust(end - start - 1) + b"\n"
         with path.open("r+b") as file:
-            # Room is taken first, with spaces that readers ignore, so that a full disk cannot cut the line.
+            # The file is first extended with spaces that readers ignore, so that a full disk cannot cut the line.
             file.seek(end)
             file.write(b" " * (start + len(text) - end))
             file.seek(start)

@@ -16,7 +16,7 @@ LENGTHS = ("max_prompt_tokens", "keep_prompt", "max_observation_tokens")
 class AsTrained(NamedTuple):
     settings: Any
     response_tokens: int | None
-    """The run's --max-new-tokens, which other prompts may leave no room for."""
+    """The run's --max-new-tokens, which may not fit in the context beside other prompts."""
 
 
 def as_trained(s: Any, saved: SavedModel, model: Pretrained[Any], beside: Sequence[SavedModel] = ()) -> AsTrained:

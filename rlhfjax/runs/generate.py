@@ -21,7 +21,7 @@ from rlhfjax.models import Sampling
 from rlhfjax.models.quantization import Quantization
 from rlhfjax.recipes.defaults import ending_turns, response_tokens
 from rlhfjax.runs.as_trained import as_trained
-from rlhfjax.runs.compilation_cache import enable_compilation_cache
+from rlhfjax.runs.machine import enable_compilation_cache
 from rlhfjax.runs.saved_models import SavedModel
 from rlhfjax.sampling.lanes import Request
 from rlhfjax.sampling.scheduler import Sampler

@@ -1,6 +1,7 @@
 """A recipe with its models, data and optimiser: what the host loop drives."""
 
 import dataclasses
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -31,11 +32,24 @@ from rlhfjax.recipes.settings import RunSettings
 from rlhfjax.reports.console import say
 from rlhfjax.runs.machine import describe
 from rlhfjax.runs.memory import sizes_that_fit
-from rlhfjax.runs.phases import Stopwatch
 from rlhfjax.runs.saved_models import with_checkpoints
 from rlhfjax.user_code import CODE_SUFFIX
 
 Record = dict[str, Any]
+
+
+class Stopwatch:
+    """Where a step's time goes."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._last = time.perf_counter()
+
+    def lap(self, phase: str, results: Any = None) -> None:
+        """Waits for the `results`, and adds the time since the last lap to that phase."""
+        jax.block_until_ready(results)
+        now, name = time.perf_counter(), f"{phase}_seconds"
+        self.seconds[name], self._last = self.seconds.get(name, 0.0) + now - self._last, now
 
 
 class StepResult(NamedTuple):

@@ -20,13 +20,17 @@ from rlhfjax.reports.console import progress, say
 from rlhfjax.reports.trackers import check_installed, tracking
 from rlhfjax.runs.branches import Parent
 from rlhfjax.runs.checkpoints import Checkpoints
-from rlhfjax.runs.compilation_cache import enable_compilation_cache
-from rlhfjax.runs.job import Job, Record, StepResult
+from rlhfjax.runs.job import Job, Record, StepResult, Stopwatch
 from rlhfjax.runs.journal import Journal, on_host
-from rlhfjax.runs.machine import explaining_out_of_memory, make_deterministic, peak_device_bytes
+from rlhfjax.runs.machine import (
+    enable_compilation_cache,
+    explaining_out_of_memory,
+    make_deterministic,
+    peak_device_bytes,
+    profiled,
+)
 from rlhfjax.runs.offline import OfflineJob
 from rlhfjax.runs.online import OnlineJob
-from rlhfjax.runs.phases import Stopwatch, profiled
 from rlhfjax.runs.run_folder import RunFolder
 from rlhfjax.runs.saved_models import SavedModel, with_adapter_rank
 from rlhfjax.runs.starting_weights import kept_copies, missing_copies
@@ -148,9 +152,10 @@ def _train(
                     journal.save(state)
     except BaseException as error:
         if jax.process_count() == 1 or isinstance(error, UserError | Stopped):  # else the hosts are out of step
-            if not isinstance(error, OSError):
+            if isinstance(error, OSError):  # nothing more can be written
+                checkpoints.wait()
+            else:
                 journal.wind_up(state)
-            checkpoints.wait()
         raise
     checkpoints.wait()
     return state

@@ -1,13 +1,14 @@
-"""The devices that a run is on: naming them, making them deterministic, and running out of their memory."""
+"""The devices that a run is on: setting them up, naming and profiling them, and running out of their memory."""
 
 import os
 from collections import Counter
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 from rlhfjax.errors import UserError, first_line, flag, require
 from rlhfjax.parallel.devices import Devices
@@ -28,6 +29,22 @@ def make_deterministic() -> None:
         f"--deterministic comes too late: JAX is in use already. Start Python with XLA_FLAGS={DETERMINISTIC_OPS}.",
     )
     os.environ["XLA_FLAGS"] = f"{flags} {DETERMINISTIC_OPS}".strip()
+
+
+def enable_compilation_cache() -> None:
+    """Keeps compiled programs between runs, unless JAX has been given a cache already.
+
+    A run on several hosts gets none. Only the first would write to it, and find there what the others, whose disks are
+    their own, must still compile: they would wait for its share of the autotuning.
+    """
+    if jax.config.values["jax_compilation_cache_dir"] or (jax.distributed.is_initialized() and jax.process_count() > 1):
+        return
+    # Private, since whoever can write to it can run code. With no writable home, runs just compile each time.
+    with suppress(OSError, RuntimeError):
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlhfjax"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        compilation_cache.set_cache_dir(str(folder / "xla"))
+        compilation_cache.reset_cache()
 
 
 def describe(devices: Devices) -> str:
@@ -52,6 +69,14 @@ def _unused_accelerator() -> str:
     if os.environ.get("JAX_PLATFORMS") == "cpu":
         remedy = "Unset JAX_PLATFORMS"
     return f"\nWarning: this machine has {kind}, but the run is on the CPU. {remedy}."
+
+
+@contextmanager
+def profiled(folder: Path) -> Iterator[None]:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # tracing each Python call would slow the very step that is measured
+    with jax.profiler.trace(folder, profiler_options=options):
+        yield
 
 
 def peak_device_bytes() -> int | None:

@@ -59,12 +59,12 @@ def sizes_that_fit(s: Any, models: Models, devices: Devices, lengths: np.ndarray
     for phase in ("rollout", "step") if is_online else ("step",):
         name = SIZE_OF_PHASE[phase]
         resident, working = _needs(dataclasses.replace(planned, **chosen), mesh, phase, capacity)
-        room = WORKING_SHARE[jax.default_backend()] * (capacity - resident)
-        while working > room > 0 and chosen.get(name, 0) > devices.row_shards:
+        budget = WORKING_SHARE[jax.default_backend()] * (capacity - resident)
+        while working > budget > 0 and chosen.get(name, 0) > devices.row_shards:
             in_use = chosen[name]
             if is_online and phase == "step":  # a pack has a limit of its own
                 in_use = min(in_use, devices.row_shards * math.ceil(MOST_TOKENS[jax.default_backend()] / width))
-            most = max(in_use * (room / working if working < math.inf else 0.5), devices.row_shards)
+            most = max(in_use * (budget / working if working < math.inf else 0.5), devices.row_shards)
             sizes = range(devices.row_shards, int(most) + 1, devices.row_shards)
             chosen[name] = max(size for size in sizes if whole[name] % size == 0)
             resident, working = _needs(dataclasses.replace(planned, **chosen), mesh, phase, capacity)

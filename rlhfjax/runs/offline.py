@@ -14,8 +14,7 @@ from rlhfjax.parallel import to_host
 from rlhfjax.recipes.offline import OfflineRecipe, OfflineSettings, ReferenceSettings
 from rlhfjax.reports.console import progress
 from rlhfjax.runs.batches import Batches, make_encoder
-from rlhfjax.runs.job import Job, Record, StepResult
-from rlhfjax.runs.phases import Stopwatch
+from rlhfjax.runs.job import Job, Record, StepResult, Stopwatch
 
 
 class OfflineJob(Job):

@@ -234,6 +234,8 @@ class RunFolder:
         renamed = {re.sub(f"^{BASELINE}", SET_ASIDE, name): value for name, value in first.items()}
         if renamed.keys() != first.keys():
             self._replace(METRICS, lambda path: path.write_text("".join(map(json_line, [renamed, *lines])), "utf-8"))
+            if self._bucket:  # before the config, which no longer shows the change
+                self._bucket.upload(METRICS)
             say(
                 f"Evaluation's data, settings or code changed at step {step}, so later eval_ metrics cannot be "
                 f"compared with earlier ones. The baseline stays in the log as {SET_ASIDE}NAME. `rlhfjax eval` "

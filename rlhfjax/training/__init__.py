@@ -16,11 +16,11 @@ from rlhfjax.recipes.sft import SFTSettings
 from rlhfjax.reports.report import write_report
 from rlhfjax.rewards.classifier import ClassifierReward
 from rlhfjax.runs.batches import encode_batch
-from rlhfjax.runs.compilation_cache import enable_compilation_cache
 from rlhfjax.runs.evaluation.compare import evaluate
 from rlhfjax.runs.evaluation.settings import EvalSettings
 from rlhfjax.runs.generate import GenerateSettings, generate_text
 from rlhfjax.runs.loop import run
+from rlhfjax.runs.machine import enable_compilation_cache
 from rlhfjax.runs.saved_batches import load_batch
 from rlhfjax.tasks.text import decode_rollout, encode_prompts
 

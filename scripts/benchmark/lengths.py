@@ -20,7 +20,7 @@ from rlhfjax.algorithms import GRPOConfig, make_grpo
 from rlhfjax.cli.allocator import tune_allocator
 from rlhfjax.hub import load_policy
 from rlhfjax.models import Prompts
-from rlhfjax.runs.compilation_cache import enable_compilation_cache
+from rlhfjax.runs.machine import enable_compilation_cache
 
 GROUP = 8
 

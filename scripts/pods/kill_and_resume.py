@@ -16,7 +16,12 @@ import time
 from pathlib import Path
 from typing import IO, Any
 
-from rlhfjax.reports.logs import METRICS, is_of_the_machine, read_log
+from rlhfjax.reports.logs import METRICS, read_log
+
+
+def is_of_the_machine(metric: str) -> bool:
+    """Whether it measures time or memory, and so differs between two runs that are otherwise the same."""
+    return metric.endswith("_seconds") or metric in ("tokens_per_second", "peak_device_bytes")
 
 
 def outcome(run: Path) -> tuple[list[dict[str, Any]], dict[str, bytes]]:

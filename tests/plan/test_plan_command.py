@@ -18,6 +18,7 @@ from rlhfjax.parallel import make_mesh
 from rlhfjax.plan import measure
 from rlhfjax.plan.chips import CHIPS
 from rlhfjax.plan.hosts import host_needs
+from rlhfjax.plan.lengths import with_usual_lengths
 from rlhfjax.plan.programs import make_programs
 from rlhfjax.plan.proposals import Proposer, as_flags
 from rlhfjax.training import GRPOSettings, SFTSettings
@@ -137,7 +138,7 @@ def tries(settings, capacity, crowded=()):
         tried.append(as_flags(s))
         return plan | {"peak_bytes": 2 * capacity}
 
-    Proposer(settings, jax.devices(), capacity, CHIPS["v5e"]).propose(plan_of)
+    Proposer(with_usual_lengths(settings), jax.devices(), capacity, CHIPS["v5e"]).propose(plan_of)
     return tried
 
 

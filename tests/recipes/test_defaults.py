@@ -179,7 +179,9 @@ def test_slots_and_microbatch_are_chosen_apart_and_shared_among_the_devices(job,
 
     sizes, outline = (
         [],
-        memory.make_programs(job([{"prompt": "It"}], max_new_tokens=4).settings, memory.make_mesh("fsdp=1")),
+        memory.make_programs(
+            job([{"prompt": "It"}], max_prompt_tokens=32, max_new_tokens=4).settings, memory.make_mesh("fsdp=1")
+        ),
     )
     monkeypatch.setattr(jax, "device_count", lambda: 4)
     monkeypatch.setattr(memory, "make_programs", programs)

@@ -27,7 +27,7 @@ from rlhfjax.errors import UserError
 from rlhfjax.hub import files, load_policy
 from rlhfjax.parallel.devices import Devices
 from rlhfjax.reports import logs
-from rlhfjax.runs import compilation_cache, machine, offline
+from rlhfjax.runs import machine, offline
 from rlhfjax.tasks import interrupts
 from rlhfjax.training import GRPOSettings, SFTSettings, train_grpo, train_sft
 
@@ -87,13 +87,9 @@ def test_only_a_single_process_gets_a_default_compilation_cache(hosts, tmp_path,
     given, joined = [], SimpleNamespace(is_initialized=lambda: True)
     config = SimpleNamespace(values={"jax_compilation_cache_dir": None})
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(
-        compilation_cache, "jax", SimpleNamespace(config=config, distributed=joined, process_count=lambda: hosts)
-    )
-    monkeypatch.setattr(
-        compilation_cache, "compilation_cache", SimpleNamespace(set_cache_dir=given.append, reset_cache=list)
-    )
-    compilation_cache.enable_compilation_cache()
+    monkeypatch.setattr(machine, "jax", SimpleNamespace(config=config, distributed=joined, process_count=lambda: hosts))
+    monkeypatch.setattr(machine, "compilation_cache", SimpleNamespace(set_cache_dir=given.append, reset_cache=list))
+    machine.enable_compilation_cache()
     assert len(given) == (hosts == 1)
 
 

@@ -13,7 +13,7 @@ from pytest import approx
 from rlhfjax.algorithms import KTOConfig, make_kto
 from rlhfjax.cli import main
 from rlhfjax.hub import load_policy
-from rlhfjax.recipes import class_weights
+from rlhfjax.recipes import kto
 from rlhfjax.runs import offline
 from rlhfjax.runs.checkpoints import Checkpoints
 from rlhfjax.training import ClassifierReward, encode_batch
@@ -112,12 +112,12 @@ def test_a_one_sided_batch_of_ones_own_is_finite(tiny_model):
 
 
 def test_advice_on_imbalance_and_the_automatic_weights(run, capsys, one_device):
-    assert "--desirable-weight 5 to 6.67" in class_weights.advice(1, 5, 1, 1)
-    assert "--undesirable-weight 3 to 4" in class_weights.advice(4, 1, 1, 1)
-    assert "one class" in class_weights.advice(4, 0, 1, 1)
+    assert "--desirable-weight 5 to 6.67" in kto.advice(1, 5, 1, 1)
+    assert "--undesirable-weight 3 to 4" in kto.advice(4, 1, 1, 1)
+    assert "one class" in kto.advice(4, 0, 1, 1)
     for counts, weights in {(1, 5): (5, 1), (4, 1): (1, 3), (6, 5): (1, 1)}.items():
-        assert class_weights.balanced(*counts, 1, 1) == approx(weights)
-        assert "try" not in class_weights.advice(*counts, *weights)
+        assert kto.balanced(*counts, 1, 1) == approx(weights)
+        assert "try" not in kto.advice(*counts, *weights)
     lines = run("kto", "--unpair --steps 1 --undesirable-weight 3 --balance-classes", evaluate=False)
     assert "10 good and 10 bad rows, weighted 3 and 3." in capsys.readouterr().err
     assert lines[0]["loss"] == approx(1.5, abs=1e-5)

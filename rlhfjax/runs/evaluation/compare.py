@@ -7,10 +7,10 @@ import jax
 from rlhfjax.errors import require
 from rlhfjax.parallel.batch_axis import check_split
 from rlhfjax.parallel.devices import Devices
-from rlhfjax.runs.compilation_cache import enable_compilation_cache
 from rlhfjax.runs.evaluation.offline import evaluate_completions
 from rlhfjax.runs.evaluation.online import evaluate_responses
 from rlhfjax.runs.evaluation.settings import EvalSettings
+from rlhfjax.runs.machine import enable_compilation_cache
 from rlhfjax.runs.saved_models import SavedModel
 
 
