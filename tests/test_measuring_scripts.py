@@ -1,6 +1,7 @@
 """The scripts that reach into the package to measure it still run. Their times are not judged."""
 
 import json
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -10,6 +11,7 @@ import pytest
 
 from rlhfjax.models.attention import fused
 from scripts.pods import accelerator_check
+from tests.tiny import edit_json
 
 pytestmark = pytest.mark.slow
 SCRIPTS = Path(__file__).parents[1] / "scripts"
@@ -59,3 +61,10 @@ def test_lengths_times_each_case(tiny_model):
     flags = ["--batch", "8", "--prompt", "4", "--response", "10", "--rounds", "1"]
     found = rows("benchmark/lengths.py", "full", "half-short", "--model", tiny_model, *flags)
     assert [row["case"] for row in found] == ["full", "half-short"]
+
+
+def test_episodes_times_slow_tools(tiny_family, tmp_path):
+    model = shutil.copytree(tiny_family("llama"), tmp_path / "model")
+    edit_json(model / "config.json", max_position_embeddings=512)
+    [row] = rows("benchmark/episodes.py", "tools", "--model", model, "--rows", "2", "--rounds", "1")
+    assert row["longest_wait_s"] > 0

@@ -1,6 +1,7 @@
 """`rlhfjax export`: any of a run's checkpoints, as a model that transformers loads."""
 
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,8 +17,7 @@ from rlhfjax.parallel.digests import are_finite
 from rlhfjax.reports.console import say
 from rlhfjax.reports.health import Health
 from rlhfjax.reports.logs import METRICS, each_line
-from rlhfjax.runs.checkpoints import find_checkpoint, load_part, names_checkpoint, saved_steps
-from rlhfjax.runs.migration import open_run
+from rlhfjax.runs.checkpoints import find_checkpoint, find_run, load_part, saved_steps
 from rlhfjax.runs.saved_models import SavedModel
 from rlhfjax.storage.locations import Location, as_os_error, locate, names_in
 
@@ -38,22 +38,22 @@ class ExportOptions(hosts.HostOptions):
 
 def export(run: str | Path, options: ExportOptions) -> None:
     hosts.join(options)
-    folder, step = locate(run), options.step
-    if names_checkpoint(folder):
-        folder, step = folder.parent.parent, int(folder.name) if step is None else step
-    config = open_run(folder)
-    if config is None:
-        raise UserError(f"{run} is not a run folder. Name one that a training command had as --out.")
+    folder, config, named = find_run(run)
+    step = named if options.step is None else options.step
     settings, checkpoint = config["settings"], find_checkpoint(folder, step)
     require(settings["lora_rank"] or not options.adapter, f"{run} trained no adapter. Leave out --adapter.")
     require(options.dtype == "float32" or not options.adapter, "An adapter is written in float32. Leave out --dtype.")
-    _check_health(folder, settings, int(checkpoint.name), is_chosen=step is not None)
+    number = int(checkpoint.name)
+    health = Health(settings, takewhile(lambda line: line["step"] <= number, each_line(folder / METRICS)))
+    if refusal := health.export_refusal(number, saved_steps(folder)):
+        require(step is not None, refusal)
+        say(f"Warning: {health.failure}")
     try:
         with hosts.fail_together():
             is_free = not (hosts.is_leader() and names_in(locate(options.out)))
             require(is_free, f"--out {options.out} holds files already. Choose a new or empty folder.")
         saved, mesh = SavedModel(str(checkpoint)), make_mesh(options.mesh) if options.mesh else None
-        model, params = (saved.classifier if saved.is_classifier else saved.policy)("float32", None, mesh)
+        model, params = saved.as_saved("float32", None, mesh)
         require(are_finite(params), f"{checkpoint} holds weights that are not finite. Choose an earlier --step.")
         with hosts.fail_together(), as_os_error():
             if options.adapter:
@@ -71,27 +71,13 @@ def export(run: str | Path, options: ExportOptions) -> None:
 
 def _what_survives(saved: SavedModel, model: Pretrained[Any], params: Params, dtype: str, mesh: Mesh | None) -> str:
     try:
-        share = surviving_share(model, params, saved.starting_weights(mesh), dtype)
+        share = surviving_share(model, params, saved.starting_model("float32", mesh)[1], dtype)
     except UserError as error:
         return f"How much of the update survives rounding to {dtype} is not known: {error}"
     if share is None:
         return "Its weights are still those that the run started from."
     remedy = " The rest round back. To keep the whole update, export in float32." if share < 0.9 else ""
     return f"Of the weights that training changed, {share:.0%} survive in {dtype}.{remedy}"
-
-
-def _check_health(folder: Location, settings: dict[str, Any], step: int, is_chosen: bool) -> None:
-    health = Health(settings)
-    for line in each_line(folder / METRICS):
-        if line["step"] > step:
-            break
-        health.see(line)
-    if health.ruin and is_chosen:
-        say(f"Warning: {health.ruin}")
-    elif health.ruin:
-        sound = [x for x in saved_steps(folder) if x <= health.last_sound_step and x < step]
-        earlier = f"--step {sound[-1]} is from before it, and " if sound else ""
-        raise UserError(f"{health.ruin} {earlier}--step {step} exports it all the same.")
 
 
 def _value_head(checkpoint: Location, config: Any) -> Any:

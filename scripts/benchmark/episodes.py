@@ -19,8 +19,8 @@ import numpy as np
 
 from rlhfjax.cli.allocator import restart_with_huge_pages, tune_allocator
 from rlhfjax.hub import load_policy
-from rlhfjax.runs.compilation_cache import enable_compilation_cache
 from rlhfjax.sampling import Observation, Request, Sampler, Sampling, Weights
+from rlhfjax.training import enable_compilation_cache
 
 PROMPT, TURN, LONG_OBSERVATION, SHORT_OBSERVATION, MOST_TURNS, LONGEST_DELAY = 16, 16, 390, 12, 8, 2.0
 

@@ -38,7 +38,7 @@ def needed_flops(settings: dict[str, Any], lines: list[dict[str, float]]) -> flo
     blocks, output = _weights(settings["model"])
     if settings["command"] == "kto":  # the policy and the reference on both sets of rows, and one backward pass
         return 6 * 2 * mean(blocks * line["tokens"] + output * line["trained_tokens"] for line in lines)
-    prompt = mean(line.get("prompt_length", settings["max_prompt_tokens"]) for line in lines)
+    prompt = settings["max_prompt_tokens"]
     response = mean(line["response_length"] for line in lines)
     tokens = prompt / settings.get("group_size", 1) + response
     policy = (2 + 3 * settings["ppo_epochs"]) * (blocks * tokens + output * response)

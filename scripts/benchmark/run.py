@@ -124,6 +124,14 @@ def questions(data: str, path: Path) -> str:
     return str(path)
 
 
+def mean_chat_prompt(settings: Settings) -> float:
+    chats = [[{"role": "user", "content": row["prompt"]}] for row in read_log(Path(settings["data"]))]
+    tokenizer = AutoTokenizer.from_pretrained(settings["model"])
+    return statistics.mean(
+        map(len, tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False))
+    )
+
+
 def prepared(workload: str, data: str, scratch: Path) -> Settings:
     """The workload's settings, with its prompts written under `scratch`."""
     settings, path = WORKLOADS[workload], scratch / "prompts.jsonl"
@@ -192,6 +200,8 @@ def run_ours(settings: Settings, scratch: Path, once: bool) -> Result:
     cold |= {f"{name}_s": statistics.mean(x[f"{name}_seconds"] for x in warm_steps(lines)) for name in phases}
     has_other_passes = settings.keys() & {"preset", "critic", "reference"}
     if (settings["model"] == MODEL or "chat" in settings) and not has_other_passes:
+        if "chat" in settings:
+            settings = settings | {"max_prompt_tokens": mean_chat_prompt(settings)}
         rate, flops = product_rate(), needed_flops(settings, warm_steps(lines))
         cold |= {"needed_tflop": flops / 1e12, "gflop_a_second": rate / 1e9, "share": flops / rate / cold["mean_s"]}
     if once:

@@ -10,6 +10,7 @@ import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pytest import approx
+from scipy.special import rel_entr, softmax
 
 import rlhfjax as rl
 from rlhfjax.algorithms import Frozen, GRPOConfig, OnlineConfig, PPOConfig, make_grpo, make_online, make_ppo
@@ -227,3 +228,20 @@ def test_devices_share_the_callers_frozen_weights_and_no_tracer_escapes():
     with jax.checking_leaks():
         _, frozen = mesh_algorithm(grpo_with(), mesh).init(KEY, params)
     assert all(a is b for a, b in zip(jax.tree.leaves(frozen), jax.tree.leaves(params), strict=True))
+
+
+@pytest.mark.parametrize("layout", ["one", pytest.param("pmap", marks=pytest.mark.slow)])
+def test_a_large_batchs_exact_kl_is_that_of_every_few_rows_and_its_reference_pass_is_whole(layout, monkeypatch):
+    monkeypatch.setattr("rlhfjax.learning.passes.FEWEST_EXACT_TOKENS", 25)  # so one row in three
+    algorithm = grpo_with() if layout == "one" else pmap_algorithm(grpo_with(axis_name="d"))
+    _, metrics, rollout = step(algorithm, frozen=Frozen(MOVED), rollout=jax.device_get(sampled(no_reference=False)))
+    hidden = (response_hidden(POLICY, x, rollout.prompts, rollout.tokens, rollout.lengths) for x in (PARAMS, MOVED))
+    own, other = (POLICY.logits(x, y.reshape(80, -1)) for x, y in zip((PARAMS, MOVED), hidden, strict=True))
+    exact = (rel_entr(softmax(own, -1), softmax(other, -1)).sum(-1).reshape(16, 5) * rollout.mask)[::3]
+    assert metrics["kl_exact"] == approx(exact.sum() / rollout.mask[::3].sum() * rollout.lengths.mean(), rel=1e-3)
+    assert metrics["kl"] == approx((rollout.logprobs - logprobs_of(POLICY, MOVED, rollout)).sum(-1).mean(), abs=1e-5)
+
+
+def test_a_rollout_holds_a_few_bytes_a_token():
+    rollout = jax.eval_shape(PPO.rollout, *PPO.init(KEY, PARAMS), PROMPTS)
+    assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(rollout)) <= 24 * rollout.tokens.size

@@ -15,7 +15,7 @@ from rlhfjax.algorithms import make_ppo, make_sft
 from rlhfjax.cli import main
 from rlhfjax.errors import UserError
 from rlhfjax.hub import load_policy
-from rlhfjax.recipes import ppo
+from rlhfjax.learning.rollouts import to_rollout
 from rlhfjax.reports import charts
 from rlhfjax.reports.diagnoses import diagnose
 from rlhfjax.runs.job import Job
@@ -75,17 +75,14 @@ def test_a_reward_that_ignores_its_text_is_constant(run_ppo, fired):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("own_programs")
 def test_a_sampler_with_a_hidden_preference_gives_a_negative_kl(run_ppo, fired, monkeypatch):
     """As a top-k that the scorer ignores does: tokens come from one distribution, and their logprobs from another."""
 
-    def make_with_edited_tokens(policy, *arguments, **networks):
-        honest = make_ppo(policy, *arguments, **networks)
-        return dataclasses.replace(
-            honest, rollout=lambda *a: (r := honest.rollout(*a)).replace(tokens=0 * r.tokens + 5, logprobs=r.logprobs)
-        )
+    def with_edited_tokens(*arguments):
+        honest = to_rollout(*arguments)
+        return honest.replace(tokens=0 * honest.tokens + 5, logprobs=honest.logprobs)
 
-    monkeypatch.setattr(ppo, "make_ppo", make_with_edited_tokens)
+    monkeypatch.setattr("rlhfjax.runs.online.to_rollout", with_edited_tokens)
     monkeypatch.setattr(Job, "self_check", lambda *_: None)  # which would stop the run at its first step
     run_ppo(steps=12, reward=lambda _, responses: np.arange(len(responses)), ratio_threshold=None)
     fired("Negative KL")

@@ -50,7 +50,9 @@ def alone(tiny_model, judge, tmp_path_factory):
     def run(algorithm):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(jax, "device_count", lambda: 1)
-            train(algorithm, tiny_model, judge, out := tmp_path_factory.mktemp(algorithm), 3)
+            train(
+                algorithm, tiny_model, judge, out := tmp_path_factory.mktemp(algorithm), 2 if algorithm == "dapo" else 3
+            )
         return out
 
     return run
@@ -83,8 +85,10 @@ def test_two_processes_save_resume_and_match_one_device(algorithm, layout, two_p
 
 
 @pytest.mark.slow
-def test_two_processes_play_the_episodes_of_one_device(two_processes, alone):
-    assert_same_run(two_processes[0] / "episodes-mesh", alone("episodes"), has_baseline=True)
+@pytest.mark.parametrize("algorithm", ["episodes", "dapo"])
+def test_two_processes_with_few_slots_play_the_episodes_of_one_device(algorithm, two_processes, alone):
+    assert_same_run(two_processes[0] / f"{algorithm}-mesh", alone(algorithm), has_baseline=True)
+    assert algorithm != "dapo" or read_jsonl(alone(algorithm) / "metrics.jsonl")[0]["sampling_rounds"] > 1
 
 
 @pytest.mark.slow

@@ -25,6 +25,14 @@ class Echo:
         return None if len(reply) % 3 == 0 else " is", len(reply)
 
 
+class Parity(Echo):
+    """Many groups have equal scores."""
+
+    def step(self, reply):
+        observation, length = super().step(reply)
+        return observation, float(length % 8 == 0)
+
+
 def train(algorithm, model, judge, out, steps, **settings):
     data = datasets.Dataset.from_list(ROWS)
     settings |= {"model": model, "data": data, "out": out, "steps": steps, "batch_size": 8, "microbatch_size": 4}
@@ -32,8 +40,11 @@ def train(algorithm, model, judge, out, steps, **settings):
     if algorithm == "kto":
         return training.train_kto(training.KTOSettings(**settings))
     options = {"reward": judge, "max_new_tokens": 5, "ppo_epochs": 2, "shortest_limit": 2}
-    if algorithm == "episodes":
+    if algorithm in ("episodes", "dapo"):
         options = {"environment": Echo, "max_new_tokens": 12, "max_turn_tokens": 2, "ppo_epochs": 1}
+    if algorithm == "dapo":  # its penalty on lengths reads the limits, which move between hosts with their rows
+        options |= {"group_size": 2, "dynamic_sampling": True, "shortest_limit": 1, "overlong_share": 0.5}
+        return training.train_grpo(training.GRPOSettings(**options | settings | {"environment": Parity}))
     return training.train_ppo(training.PPOSettings(**options | settings))
 
 
@@ -46,7 +57,9 @@ def main(number, port, model, judge, folder):
         for layout, mesh in LAYOUTS.items():
             for steps in (1, 3):
                 train(algorithm, model, judge, Path(folder) / f"{algorithm}-{layout}", steps, mesh=mesh, **joining)
-    train("episodes", model, judge, Path(folder) / "episodes-mesh", 3, mesh=LAYOUTS["mesh"], **joining)
+    train("episodes", model, judge, Path(folder) / "episodes-mesh", 3, mesh=LAYOUTS["mesh"], rollout_slots=2, **joining)
+    # Here one shard of the rows spans both hosts.
+    train("dapo", model, judge, Path(folder) / "dapo-mesh", 2, mesh="tensor=4", rollout_slots=4, **joining)
 
     def reward(prompts, responses):
         """On the second host it is sent SIGTERM at its first call, raises at its third, and is killed at its fourth."""

@@ -16,7 +16,7 @@ from rlhfjax.data.tokenizing.tool_calls import CallParser, Turn
 from rlhfjax.hub import load_policy
 from rlhfjax.runs.online import OnlineJob
 from tests.tasks.chat import TEMPLATE
-from tests.tiny import flat, read_jsonl, tiny_tokenizer
+from tests.tiny import assert_same_gradient, flat, read_jsonl, tiny_tokenizer
 
 DATA = datasets.Dataset.from_dict({"prompt": ["It", "It is the", "The film is", "A"], "turns": [3, 3, 2, 3]})
 RAGGED = {"max_new_tokens": 32, "max_turn_tokens": 6, "stop_tokens": tuple(range(100, 150)), "batch_size": 8}
@@ -53,8 +53,11 @@ def ppo(model, out, **changes):
     return training.train_ppo(training.PPOSettings(model=model, data=DATA, out=out, **options))
 
 
-def test_ragged_episodes_train_on_what_was_sampled_and_resume_exactly(tiny_model, tmp_path, trained_on, one_device):
-    lines = ppo(tiny_model, tmp_path / "whole", steps=2)
+@pytest.mark.parametrize("slots", [None, 4])
+def test_ragged_episodes_train_on_what_was_sampled_and_resume_exactly(
+    slots, tiny_model, tmp_path, trained_on, one_device
+):
+    lines = ppo(tiny_model, tmp_path / "whole", steps=2, rollout_slots=slots)
     assert lines[0]["kl"] == 0 and max(line["start_ratio_error"] for line in lines) < 1e-4
     assert (lines[0]["turns"], lines[0]["reward/Echo"]) == (2.75, pytest.approx(lines[0]["reward"]))
 
@@ -77,22 +80,29 @@ def test_ragged_episodes_train_on_what_was_sampled_and_resume_exactly(tiny_model
 
     first, Killed.__name__ = threading.Lock(), "Echo"
     with pytest.raises(KeyboardInterrupt):
-        ppo(tiny_model, tmp_path / "killed", steps=2, environment=Killed)
-    assert [line["loss"] for line in ppo(tiny_model, tmp_path / "killed", steps=2)] == [x["loss"] for x in lines]
+        ppo(tiny_model, tmp_path / "killed", steps=2, rollout_slots=slots, environment=Killed)
+    assert [line["loss"] for line in ppo(tiny_model, tmp_path / "killed", steps=2, rollout_slots=slots)] == [
+        x["loss"] for x in lines
+    ]
     assert_array_equal(*(flat(load_policy(tmp_path / name)[1]) for name in ("whole", "killed")))
 
 
 @pytest.mark.slow
-def test_one_device_four_and_a_mesh_draw_the_same_episodes(tiny_family, tmp_path, trained_on, monkeypatch):
-    lines = [
-        ppo(tiny_family("llama"), tmp_path / str(mesh), mesh=mesh, chat=True)[0] for mesh in (None, "fsdp=2,tensor=2")
-    ]
+def test_any_slots_on_one_device_four_or_a_mesh_give_the_same_episodes_and_gradient(
+    tiny_family, tmp_path, trained_on, monkeypatch
+):
+    def run(name, **options):
+        [line] = ppo(tiny_family("llama"), tmp_path / name, chat=True, optimizer="sgd", learning_rate=1.0, **options)
+        return line, flat(load_policy(tmp_path / name)[1]) - flat(load_policy(tiny_family("llama"))[1])
+
+    runs = [run("pmap"), run("pmap-slots", rollout_slots=4), run("mesh", mesh="fsdp=2,tensor=2", rollout_slots=4)]
     monkeypatch.setattr(jax, "device_count", lambda: 1)
-    lines.append(ppo(tiny_family("llama"), tmp_path / "one", chat=True)[0])
-    for line, batch in zip(lines, trained_on, strict=True):
+    runs += [run("one-slots", rollout_slots=4), run("one")]
+    for (line, change), batch in zip(runs, trained_on, strict=True):
         assert_array_equal(batch["rollout"].tokens, trained_on[-1]["rollout"].tokens)
+        assert_array_equal(batch["scores"], trained_on[-1]["scores"])
         assert line["kl"] == 0 and line["start_ratio_error"] < 1e-4
-        assert line["grad_norm"] == pytest.approx(lines[-1]["grad_norm"], rel=1e-3)
+        assert_same_gradient(change, runs[-1][1])
 
 
 def test_all_rows_tools_run_at_once_and_limits_hold(tiny_model, tmp_path, monkeypatch, one_device):
