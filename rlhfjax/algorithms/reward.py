@@ -12,15 +12,7 @@ from rlhfjax.core.loss_aux import statistics
 from rlhfjax.core.protocols import Params
 from rlhfjax.core.sections import section
 from rlhfjax.errors import require_not_negative
-from rlhfjax.learning.offline import (
-    Batch,
-    Forward,
-    Method,
-    OfflineAlgorithm,
-    OfflineConfig,
-    PerRow,
-    make_offline,
-)
+from rlhfjax.learning.offline import Batch, Forward, Method, OfflineAlgorithm, OfflineConfig, PerRow, make_offline
 from rlhfjax.learning.update import Objective
 from rlhfjax.models import Classifier
 from rlhfjax.models.sequences import routed_scores

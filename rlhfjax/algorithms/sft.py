@@ -9,14 +9,7 @@ import optax
 
 from rlhfjax.core.masks import global_sum
 from rlhfjax.core.sections import section
-from rlhfjax.learning.offline import (
-    Method,
-    OfflineAlgorithm,
-    OfflineConfig,
-    PerRow,
-    batch_logprobs,
-    make_offline,
-)
+from rlhfjax.learning.offline import Method, OfflineAlgorithm, OfflineConfig, PerRow, batch_logprobs, make_offline
 from rlhfjax.learning.update import Objective
 from rlhfjax.models import Policy
 

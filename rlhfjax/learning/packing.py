@@ -59,17 +59,17 @@ def plan_packs(policy: Policy, rows: int, prompt: int, response: int, group: int
         count = min(microbatch or rows, rows)
         padded = PackShape(count, count * width, count * response, count * response)
         return PackPlan((padded,), -(-rows // count), count, count == rows)
-    group, room = math.gcd(group, rows), min((microbatch or rows) * width, max(MOST_TOKENS[platform()], width))
+    group, capacity = math.gcd(group, rows), min((microbatch or rows) * width, max(MOST_TOKENS[platform()], width))
 
     def full_tokens(count: int) -> int:
         return -(-count // group) * prompt + count * (response - 1)
 
-    fitting = [n for n in range(1, rows + 1) if (n % group == 0 or group % n == 0) and full_tokens(n) <= room]
+    fitting = [n for n in range(1, rows + 1) if (n % group == 0 or group % n == 0) and full_tokens(n) <= capacity]
     most_packs = -(-rows // fitting[-1])
     full_rows = next(count for count in fitting if -(-rows // count) == most_packs)
     sizes = [full_tokens(full_rows)]
     if platform() == "cpu" and response >= SHORTEST_SIZED:
-        largest = min(room, full_tokens(rows))
+        largest = min(capacity, full_tokens(rows))
         others = sorted((math.ceil(share * largest) for share in CPU_SIZES), key=lambda size: abs(size - sizes[0]))
         sizes = sorted({*sizes, *others[1:]})  # the nearest gives way to the size of full rows
     elif platform() != "cpu":
@@ -150,7 +150,7 @@ def _trained_lengths(mask: jax.Array) -> jax.Array:
     return jnp.where(mask, jnp.arange(mask.shape[1]) + 1, 0).max(-1)
 
 
-def _next_fit(sizes: jax.Array, savings: jax.Array, room: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _next_fit(sizes: jax.Array, savings: jax.Array, capacity: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each row's pack, and each pack's contents.
 
     `sizes` `[B, 3]` counts rows, tokens and trained tokens, and is 0 for a row that is left out. A row takes less by
@@ -159,7 +159,7 @@ def _next_fit(sizes: jax.Array, savings: jax.Array, room: jax.Array) -> tuple[ja
 
     def place(last: tuple[jax.Array, jax.Array], row: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
         (pack, used), (size, saving) = last, row
-        fits = (size[0] == 0) | ((pack >= 0) & (used + size - saving <= room).all())
+        fits = (size[0] == 0) | ((pack >= 0) & (used + size - saving <= capacity).all())
         now = jnp.where(fits, pack, pack + 1), jnp.where(fits, used + size - saving, size)
         return now, now
 
@@ -179,8 +179,8 @@ def fold_packs(
     sizes = jnp.stack([jnp.ones_like(lengths), prompt_lengths + lengths - 1, lengths], -1) * needed[order, None]
     savings = jnp.zeros_like(sizes).at[:, 1].set(prompt_lengths * (is_repeat & needed[order]))
 
-    def packed_within(room: jax.Array) -> tuple[jax.Array, ...]:
-        packs, contents = _next_fit(sizes, savings, room)
+    def packed_within(capacity: jax.Array) -> tuple[jax.Array, ...]:
+        packs, contents = _next_fit(sizes, savings, capacity)
         kinds = (contents[:, None] > shapes[:-1]).any(-1).sum(-1)  # of the smallest shape that holds each
         return packs, kinds, jnp.where(contents[:, 0] > 0, shapes[kinds, 1], 0).sum()
 

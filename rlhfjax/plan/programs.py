@@ -31,8 +31,7 @@ from rlhfjax.recipes.optimizer import make_optimizer, make_schedule
 from rlhfjax.recipes.recipe import with_functions
 from rlhfjax.rewards.classifier import rows_per_device, sharded_scorer, widths
 from rlhfjax.rewards.options import is_function
-from rlhfjax.sampling.settings import check_fits
-from rlhfjax.sampling.trajectories import Prompts
+from rlhfjax.sampling import Prompts, check_fits
 
 
 @dataclass

@@ -14,7 +14,7 @@ from rlhfjax.recipes.loading import Loader, Models, policy_alone
 from rlhfjax.recipes.recipe import Recipe
 from rlhfjax.recipes.self_check import check_rollout
 from rlhfjax.recipes.settings import RunSettings
-from rlhfjax.sampling.settings import Sampling
+from rlhfjax.sampling import Sampling
 from rlhfjax.tasks.options import TaskOptions
 
 SAMPLING_OF_EVALUATION = ("temperature", "top_p", "top_k", "max_new_tokens")

@@ -22,9 +22,7 @@ from rlhfjax.recipes.defaults import ending_turns, response_tokens
 from rlhfjax.runs.as_trained import as_trained
 from rlhfjax.runs.machine import enable_compilation_cache
 from rlhfjax.runs.saved_models import SavedModel
-from rlhfjax.sampling.lanes import Request
-from rlhfjax.sampling.scheduler import Sampler
-from rlhfjax.sampling.slots import Weights
+from rlhfjax.sampling import Request, Sampler, Weights
 from rlhfjax.tasks.text import decode_rows, token_ids
 
 

@@ -20,7 +20,7 @@ from rlhfjax.errors import UserError, first_line, require, require_positive
 from rlhfjax.reports.console import progress, say
 from rlhfjax.runs.generate import GenerateSettings, Generator
 from rlhfjax.runs.origins import prepare_with_origins
-from rlhfjax.sampling.settings import check_fits
+from rlhfjax.sampling import check_fits
 from rlhfjax.storage.locations import is_address
 
 SPLITS = EVAL_SPLITS + TRAIN_SPLITS

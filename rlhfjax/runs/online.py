@@ -23,8 +23,7 @@ from rlhfjax.rewards.responses import mean_where_scored
 from rlhfjax.runs.evaluation.responses import Part, PromptPass, joined, reward_figures
 from rlhfjax.runs.experience import Scored
 from rlhfjax.runs.job import Job, Record, StepResult, Stopwatch
-from rlhfjax.sampling.scheduler import Sampler
-from rlhfjax.sampling.settings import Sampling, check_fits, check_positions
+from rlhfjax.sampling import Sampler, Sampling, check_fits, check_positions
 from rlhfjax.tasks.options import TaskOptions
 from rlhfjax.tasks.task import Collected, PromptBatch, Task
 

@@ -11,7 +11,7 @@ from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.tokens import markers
 from rlhfjax.data.tokenizing.tool_calls import CallParser, Turn
 from rlhfjax.hub import Pretrained
-from rlhfjax.sampling.lanes import Observation
+from rlhfjax.sampling import Observation
 from rlhfjax.tasks.episodes import Answer, Episode, Toolbox
 from rlhfjax.tasks.text import continuation, end_markers
 from rlhfjax.user_code import event_loop

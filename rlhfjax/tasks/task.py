@@ -18,11 +18,7 @@ from rlhfjax.parallel.hosts import all_gather_hosts, all_gather_texts, fail_toge
 from rlhfjax.reports.console import complain, say
 from rlhfjax.rewards.responses import Scores, lacks_a_term
 from rlhfjax.rewards.weighted import Rewards
-from rlhfjax.sampling.lanes import Request
-from rlhfjax.sampling.scheduler import Sampler
-from rlhfjax.sampling.settings import Sampling
-from rlhfjax.sampling.slots import Weights
-from rlhfjax.sampling.trajectories import Trajectory
+from rlhfjax.sampling import Request, Sampler, Sampling, Trajectory, Weights
 from rlhfjax.tasks.environments import close_abandoned
 from rlhfjax.tasks.episodes import COUNTS, Episode, Toolbox
 from rlhfjax.tasks.failures import Failures

@@ -14,7 +14,7 @@ from rlhfjax.hub import Pretrained
 from rlhfjax.models import Policy, Prompts, Responses
 from rlhfjax.parallel import to_host
 from rlhfjax.rewards.responses import Sampled, Texts
-from rlhfjax.sampling.trajectories import Trajectory
+from rlhfjax.sampling import Trajectory
 
 TokenIds = tuple[list[int], list[int]]
 """Of a prompt and its response."""

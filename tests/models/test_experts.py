@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 from rlhfjax.hub import load_policy
 from rlhfjax.models.experts import products
-from rlhfjax.models.experts.dispatch import Experts, mixture, room_for
+from rlhfjax.models.experts.dispatch import Experts, mixture
 from rlhfjax.models.experts.router import Choices
 from rlhfjax.models.networks.stacks import sections_of
 from rlhfjax.parallel import make_mesh
@@ -42,7 +42,7 @@ def dispatched(weights, x, gates, chosen):
 @pytest.mark.parametrize(("layout", "platform"), [(None, "cpu"), (None, "tpu"), ("expert=2,tensor=2", "cpu")])
 def test_no_token_is_dropped_even_if_all_choose_one_devices_experts(layout, platform, monkeypatch):
     monkeypatch.setattr(products, "platform", lambda: platform)  # a TPU takes ragged_dot
-    assert room_for(64, 1 / 4) < 32
+    assert capacity_for(64, 1 / 4) < 32
 
     def results(function, layout=None):
         def with_gradients(chosen):

@@ -20,7 +20,7 @@ from rlhfjax.models.quantization import dequantize
 from rlhfjax.parallel.sharding import EXPERT_MODULES, tensor_size
 from rlhfjax.parallel.shards import expert_size, whole
 
-SPARE_ROOM = 1.5
+CAPACITY_FACTOR = 1.5
 """A device has room for this many times its even share of the choices. Any more take further turns of a loop."""
 
 
@@ -72,9 +72,9 @@ def _over_tensor_axis(
     return mapped(weights, firsts, layer, x, chosen, gates).sum(0, x.dtype)
 
 
-def room_for(choices: int, own_share: float) -> int:
-    room = int(SPARE_ROOM * own_share * choices)
-    return min(choices, room + -room % (512 if room > 512 else 8) or 8)
+def capacity_for(choices: int, own_share: float) -> int:
+    capacity = int(CAPACITY_FACTOR * own_share * choices)
+    return min(choices, capacity + -capacity % (512 if capacity > 512 else 8) or 8)
 
 
 def _of_own_experts(
@@ -82,21 +82,21 @@ def _of_own_experts(
 ) -> jax.Array:
     """This device's experts are those that `chosen` numbers from 0 to `own`."""
     flat = jnp.where((chosen >= 0) & (chosen < own), chosen, own).ravel()
-    room = len(flat) if layer is not None else room_for(len(flat), own / experts.number)
-    order = jnp.pad(jnp.argsort(flat, stable=True), (0, -len(flat) % room))
+    capacity = len(flat) if layer is not None else capacity_for(len(flat), own / experts.number)
+    order = jnp.pad(jnp.argsort(flat, stable=True), (0, -len(flat) % capacity))
     ends, tile = (flat[:, None] <= jnp.arange(own)).sum(0, jnp.int32), tile_size(len(flat) / experts.number)
 
     def part(turn: Any, order: jax.Array, ends: jax.Array, weights: Params, x: jax.Array, gates: jax.Array) -> Any:
-        picks = jax.lax.dynamic_slice_in_dim(order, turn * room, room)
-        rows, sizes = picks // gates.shape[1], jnp.diff(jnp.clip(ends - turn * room, 0, room), prepend=0)
+        picks = jax.lax.dynamic_slice_in_dim(order, turn * capacity, capacity)
+        rows, sizes = picks // gates.shape[1], jnp.diff(jnp.clip(ends - turn * capacity, 0, capacity), prepend=0)
         widen, narrow = (partial(_linear, name, weights[name], layer, sizes, tile) for name in EXPERT_MODULES)
         gate, up = jnp.split(widen(x[rows]), 2, -1)
         outputs = narrow(experts.activation(gate) * up) * gates.ravel()[picks, None]
         return jnp.zeros(x.shape, jnp.float32).at[rows].add(outputs)
 
     mixed = part(0, order, ends, weights, x, gates)
-    if room < len(flat):
-        mixed = _plus_overflow(part, mixed, -(-ends[-1] // room), (order, ends), (weights, x, gates))
+    if capacity < len(flat):
+        mixed = _plus_overflow(part, mixed, -(-ends[-1] // capacity), (order, ends), (weights, x, gates))
     return mixed.astype(x.dtype)
 
 

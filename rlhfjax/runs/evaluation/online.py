@@ -19,9 +19,7 @@ from rlhfjax.runs.evaluation.settings import EvalSettings
 from rlhfjax.runs.evaluation.statistics import is_binary, pass_at_k, pass_sizes, prompt_means
 from rlhfjax.runs.origins import prepare_with_origins
 from rlhfjax.runs.saved_models import SavedModel
-from rlhfjax.sampling.scheduler import Sampler
-from rlhfjax.sampling.settings import Sampling
-from rlhfjax.sampling.slots import Weights
+from rlhfjax.sampling import Sampler, Sampling, Weights
 from rlhfjax.tasks.options import TaskOptions
 from rlhfjax.tasks.task import Collected, Task
 

@@ -10,9 +10,7 @@ from rlhfjax.data.batching.buckets import prompt_widths
 from rlhfjax.data.tokenizing.table import Table
 from rlhfjax.learning.state import sampling_keys
 from rlhfjax.parallel.devices import Devices
-from rlhfjax.sampling.scheduler import Sampler
-from rlhfjax.sampling.settings import check_fits
-from rlhfjax.sampling.slots import Weights
+from rlhfjax.sampling import Sampler, Weights, check_fits
 from rlhfjax.tasks.task import Collected, Task
 
 Figures = dict[str, np.ndarray]

@@ -8,7 +8,7 @@ from rlhfjax.data.reading.sources import Source
 from rlhfjax.errors import require, require_between, require_not_negative, require_positive
 from rlhfjax.models.quantization import Quantization
 from rlhfjax.recipes.loading import ModelOptions
-from rlhfjax.sampling.settings import Sampling
+from rlhfjax.sampling import Sampling
 from rlhfjax.tasks.options import TaskOptions
 
 
