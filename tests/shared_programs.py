@@ -24,7 +24,7 @@ def _program_key(job, s):
 @pytest.fixture(scope="session", autouse=True)
 def shared_programs():
     from rlhfjax.runs.job import Job  # late, or the process that only starts the workers would import it all too
-    from rlhfjax.sampling.programs import Programs
+    from rlhfjax.sampling.programs import SlotPrograms
 
     make = Job.make_algorithm
 
@@ -36,11 +36,11 @@ def shared_programs():
         """One of our policies is known by its config."""
         config = getattr(functions.policy.for_decoding, "args", functions.policy)
         return _samplers.setdefault(
-            (config, functions.policy.eos_tokens, functions.sampling, mesh), Programs(functions, mesh)
+            (config, functions.policy.eos_tokens, functions.sampling, mesh), SlotPrograms(functions, mesh)
         )
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rlhfjax.sampling.scheduler.Programs", programs_once)
+        patch.setattr("rlhfjax.sampling.scheduler.SlotPrograms", programs_once)
         patch.setattr(Job, "make_algorithm", make_once)
         yield make
 
@@ -48,7 +48,7 @@ def shared_programs():
 @pytest.fixture
 def own_programs(shared_programs, monkeypatch):
     """For a test that patches what is traced, or counts what is compiled."""
-    from rlhfjax.sampling.programs import Programs
+    from rlhfjax.sampling.programs import SlotPrograms
 
     monkeypatch.setattr("rlhfjax.runs.job.Job.make_algorithm", shared_programs)
-    monkeypatch.setattr("rlhfjax.sampling.scheduler.Programs", Programs)
+    monkeypatch.setattr("rlhfjax.sampling.scheduler.SlotPrograms", SlotPrograms)

@@ -38,7 +38,7 @@ class OnlineAlgorithm:
     """
     score: Any = None
     """(state, frozen, rollout) -> the rollout, with the logprobs and values that this state gives its tokens."""
-    measure: Any = None
+    reference_pass: Any = None
     """(state, frozen, rollout) -> the reference pass, which needs no scores. `train_step` takes it after them."""
 
 
@@ -98,5 +98,5 @@ def make_online(
         axis_name=axis_name,
         extend=Prepared(partial(extend_arguments, policy.vocab_size), jax.jit(own_loop.extend)),
         score=jax.jit(own_loop.score),
-        measure=jax.jit(learner.measure),
+        reference_pass=jax.jit(learner.reference_pass),
     )

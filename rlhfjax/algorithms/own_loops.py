@@ -13,13 +13,13 @@ from rlhfjax.errors import require
 from rlhfjax.learning.config import check_slots
 from rlhfjax.learning.passes import Passes
 from rlhfjax.learning.rollouts import Rollout
-from rlhfjax.learning.state import Frozen, OnlineState, raw_key, sampling_keys
+from rlhfjax.learning.state import Frozen, OnlineState, raw_key, sampling_keys, sampling_weights
 from rlhfjax.parallel.batch_axis import check_split, device_count, row_count, row_numbers
 from rlhfjax.parallel.rows import to_host
 from rlhfjax.parallel.shards import shard_count
 from rlhfjax.sampling.generate import Context, sample_batch
 from rlhfjax.sampling.settings import check_positions
-from rlhfjax.sampling.slots import SlotFunctions, Weights
+from rlhfjax.sampling.slots import SlotFunctions
 from rlhfjax.sampling.trajectories import Prompts, Responses
 
 
@@ -29,12 +29,6 @@ class NextTurns(NamedTuple):
     ends: Any
     is_cut: Any
     """True where an observation did not fit."""
-
-
-def sampling_weights(state: OnlineState, frozen: Frozen) -> Weights:
-    """With the value head, if it reads the policy's hidden states."""
-    head = None if "critic" in state.params else state.params.get("value_head")
-    return Weights(frozen.under(state.params["model"]), head)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +46,7 @@ class OwnLoop:
 
     def extend(self, state: OnlineState, frozen: Frozen, rollout: Rollout, turns: NextTurns) -> Rollout:
         """No cache outlives a call, so the earlier turns are read again."""
-        old, goes_on = self.passes.completed(rollout), turns.ends > 0
+        old, goes_on = self.passes.with_defaults(rollout), turns.ends > 0
         require(
             old.tokens.shape[1] == self.passes.config.max_new_tokens,
             f"To be extended, a rollout must be max_new_tokens = {self.passes.config.max_new_tokens} wide.",
@@ -73,10 +67,10 @@ class OwnLoop:
             ended=joined("ended", goes_on) & ~turns.is_cut,
             observed=(0 if old.observed is None else old.observed) + goes_on * (turns.context.lengths - old.lengths),
         )
-        return self.score(state, frozen, longer) if old.entropy is None else self._with_critic(state, frozen, longer)
+        return (self._with_critic if old.is_from_sampler else self.score)(state, frozen, longer)
 
     def score(self, state: OnlineState, frozen: Frozen, rollout: Rollout) -> Rollout:
-        rollout = self.passes.completed(rollout)
+        rollout = self.passes.with_defaults(rollout)
         return rollout.replace(**self.passes.score(state.params, frozen, rollout))
 
     def _sample(

@@ -64,13 +64,13 @@ class Epochs:
         orders = jax.vmap(lambda key: jax.random.permutation(key, batch_size))(jax.random.split(key, c.ppo_epochs))
         minibatches = jnp.sort(orders.reshape(-1, size))  # so that the rows of a group are adjacent, and share a prompt
         own_gradient = partial(self._own_gradient, self.passes.plan(prompt, response, size, size == batch_size))
-        network = self.passes.least_packed(prompt + response - 1).hidden
+        network = self.passes.limiting_network(prompt + response - 1).hidden
 
         def whole_objective(new: PerToken, usage: Any, rows: Experience, recorded: Any, axis: str | None) -> Objective:
             objective = self._objective(new, rows, axis)
             return with_balance(objective, self.router, c, usage, recorded) if self.router else objective
 
-        def of_no_update(rows: Experience) -> Objective:
+        def metric_shapes(rows: Experience) -> Objective:
             usage = RouterUsage.zeros(self.router) if self.router else None
             recorded = None if usage is None or old.routing is None else usage.counts
             return whole_objective(self._unchanged(rows), usage, rows, recorded, None)
@@ -89,7 +89,7 @@ class Epochs:
             return state, done + 1, stop, is_reference & (metrics["grad_norm"] == 0), history
 
         # A while loop and not a scan, so that an early stop saves the time too.
-        outline = jax.eval_shape(of_no_update, self._weighted(experience, state.kl_coef))
+        outline = jax.eval_shape(metric_shapes, self._weighted(experience, state.kl_coef))
         history = dict.fromkeys(("loss", "grad_norm", *outline.metrics), jnp.zeros(len(minibatches)))
         before = state.updates
         state, done, _, _, history = jax.lax.while_loop(
@@ -151,7 +151,7 @@ class Epochs:
         small = experience.replace(rollout=experience.rollout.replace(kept=None, routing=None), balance_slopes=None)
 
         def objective(pack: Pack, params: Params) -> tuple[Objective, PerToken, RouterUsage | None]:
-            new, usage = self.passes.rescore(params, bases, pack)
+            new, usage = self.passes.forward(params, bases, pack)
             return self._objective(new, pack.of_rows(small), None), new, usage
 
         def add_pack(pack: Pack, so_far: Any) -> Any:

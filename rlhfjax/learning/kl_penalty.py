@@ -27,7 +27,7 @@ def are_equal(weights: Params, others: Params) -> jax.Array:
 def with_kl(config: OnlineConfig, rollout: Rollout, measured: PerToken, is_reference: jax.Array) -> PerToken:
     """Adds "kl". Where the policy is the reference it is exactly 0: Adam would make a full step of its rounding."""
     is_same = is_reference & rollout.mask
-    if rollout.entropy is None:  # the logprobs may be another sampler's
+    if not rollout.is_from_sampler:
         is_same &= jnp.abs(measured["logprob"] - rollout.logprobs) < PASS_ROUNDING / min(config.temperature, 1)
     ref_logprob = jnp.where(is_same, rollout.logprobs, measured["ref_logprob"])
     if config.kl_penalty == "exact":

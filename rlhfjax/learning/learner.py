@@ -93,10 +93,10 @@ class Learner:
     ) -> tuple[OnlineState, Metrics]:
         c, axis_name = self.passes.config, self.passes.axis_name
         self._check(state, frozen, rollout, scores)
-        rollout = self.passes.completed(rollout)
+        rollout = self.passes.with_defaults(rollout)
         mask, metrics, importance_weights = rollout.mask, {}, None
 
-        measured = self.measure(state, frozen, rollout) if measured is None else measured
+        measured = self.reference_pass(state, frozen, rollout) if measured is None else measured
         measured = {name: jnp.where(mask, x, 0) for name, x in measured.items()}
         rollout = rollout.replace(values=measured.get("values", rollout.values))
         if rollout.is_edited:
@@ -130,9 +130,9 @@ class Learner:
             state = state.replace(kl_coef=adapted_coef(c, state.kl_coef, metrics["kl"], real_rows))
         return state.replace(step=state.step + 1), (estimate.metrics or {}) | loss_metrics | metrics
 
-    def measure(self, state: OnlineState, frozen: Frozen, rollout: Rollout) -> PerToken:
+    def reference_pass(self, state: OnlineState, frozen: Frozen, rollout: Rollout) -> PerToken:
         with jax.named_scope("reference"):
-            return self.passes.measure(state.params, frozen, rollout)
+            return self.passes.reference_pass(state.params, frozen, rollout)
 
     def _check(self, state: OnlineState, frozen: Frozen, rollout: Rollout, scores: jax.Array) -> None:
         policy, c, devices = self.passes.policy, self.passes.config, device_count(self.passes.axis_name)

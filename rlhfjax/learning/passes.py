@@ -40,14 +40,14 @@ class Passes:
     def critic(self) -> Any:
         return self.values.critic if self.values else None
 
-    def completed(self, rollout: Rollout) -> Rollout:
+    def with_defaults(self, rollout: Rollout) -> Rollout:
         """With its mask within its lengths, and with `ended` where the caller left that open."""
         within = jnp.arange(rollout.tokens.shape[1]) < rollout.lengths[:, None]
         last = jnp.take_along_axis(rollout.tokens, jnp.maximum(rollout.lengths - 1, 0)[:, None], 1)[:, 0]
         ended = is_stop(self.policy, self.config, last) if rollout.ended is None else rollout.ended
         return rollout.replace(mask=rollout.mask.astype(bool) & within, ended=ended)
 
-    def least_packed(self, width: int) -> Any:
+    def limiting_network(self, width: int) -> Any:
         """The network that packs and a mesh must suit."""
 
         def packs(network: Any) -> tuple[bool, bool]:
@@ -61,19 +61,19 @@ class Passes:
         own_rows = rows // (device_count(self.axis_name) * shard_count())
         group = self.config.responses_per_prompt if is_whole_batch and stride == 1 else 1  # a minibatch is shuffled
         microbatch = min(own_microbatch(rows, self.config, self.axis_name), -(-own_rows // stride))
-        plan = plan_packs(self.least_packed(prompt + response - 1), own_rows, prompt, response, group, microbatch)
+        plan = plan_packs(self.limiting_network(prompt + response - 1), own_rows, prompt, response, group, microbatch)
         return plan if stride == 1 else plan._replace(name="exact_packs")
 
     def exact_kl_stride(self, rows: int, response: int) -> int:
         """The exact KL needs a pass of the policy. Where it is only logged, a large batch spares most rows that."""
         c = self.config
         is_needed = c.kl_penalty == "exact" or c.importance_cap is not None
-        return 1 if is_needed else max(min(rows * response // FEWEST_EXACT_TOKENS, LONGEST_EXACT_STRIDE), 1)
+        return 1 if is_needed else max(min(rows * response // FEWEST_EXACT_TOKENS, rows // 2, LONGEST_EXACT_STRIDE), 1)
 
     def critic_values(self, params: Params, frozen: Frozen, rollout: Rollout) -> jax.Array:
         return self._over_batch(partial(self._measure_pack, ["values"]), ["values"], params, frozen, rollout)["values"]
 
-    def measure(self, params: Params, frozen: Frozen, rollout: Rollout) -> PerToken:
+    def reference_pass(self, params: Params, frozen: Frozen, rollout: Rollout) -> PerToken:
         """The pass before the update: the reference's logprobs, and whatever the sampler has not recorded."""
         c, (rows, response) = self.config, rollout.tokens.shape
         rescoring = c.importance_cap is not None or rollout.is_edited
@@ -84,7 +84,7 @@ class Passes:
         def measured(names: list[str], needed: Any = True, stride: int = 1) -> PerToken:
             return self._over_batch(partial(self._measure_pack, names), names, params, frozen, rollout, needed, stride)
 
-        if rescoring or (of_values and not self.critic) or (of_reference and rollout.entropy is None):
+        if rescoring or (of_values and not self.critic) or (of_reference and not rollout.is_from_sampler):
             return measured(["logprob", "entropy", *of_reference, *exact, *of_values])
         stride = self.exact_kl_stride(rows * device_count(self.axis_name), response)
         if stride == 1 or not of_reference:
@@ -124,12 +124,12 @@ class Passes:
         """The policy's logprobs, and any values."""
 
         def on_pack(params: Params, frozen: Frozen, pack: Pack) -> PerToken:
-            return {name: x for name, x in self.rescore(params, frozen, pack)[0].items() if name in names}
+            return {name: x for name, x in self.forward(params, frozen, pack)[0].items() if name in names}
 
         names = ["logprobs", "values"] if self.values else ["logprobs"]
         return self._over_batch(on_pack, names, params, frozen, rollout)
 
-    def rescore(self, params: Params, frozen: Frozen, pack: Pack) -> tuple[PerToken, RouterUsage | None]:
+    def forward(self, params: Params, frozen: Frozen, pack: Pack) -> tuple[PerToken, RouterUsage | None]:
         """The update's forward pass: logprobs, `[R, T]`, and any entropies and values that the loss needs."""
         weights = frozen.under(params["model"])
 
@@ -170,7 +170,7 @@ class Passes:
             return fold_packs(add_pack, empty, *rows, plan)
 
         rows = rollout, rollout.mask.any(-1) & needed
-        return by_shard(on_shard, (params, frozen), rows, self.least_packed(prompt + response - 1).hidden)
+        return by_shard(on_shard, (params, frozen), rows, self.limiting_network(prompt + response - 1).hidden)
 
     def _map_tokens(
         self, function: Callable[..., PerToken], pack: Pack, hidden: Any, differentiated: bool = False

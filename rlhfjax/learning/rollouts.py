@@ -12,7 +12,16 @@ from flax import struct
 from rlhfjax import core
 from rlhfjax.core.masks import global_sum
 from rlhfjax.learning.state import Metrics
-from rlhfjax.sampling.trajectories import Prompts, Responses, TokenRecord, Trajectory, padded, padded_prompts
+from rlhfjax.parallel.hosts import all_gather_hosts
+from rlhfjax.sampling.trajectories import (
+    Prompts,
+    Responses,
+    TokenRecord,
+    Trajectory,
+    dense_kept,
+    padded,
+    padded_prompts,
+)
 
 PerToken = dict[str, jax.Array]
 
@@ -28,6 +37,11 @@ class Rollout(Responses):
     """`[B]`, how many of a row's tokens were given and not sampled; None if none were."""
     is_edited: bool = struct.field(default=False, kw_only=True, pytree_node=False)
     """Whether `logprobs` and `values` are not those of its tokens."""
+
+    @property
+    def is_from_sampler(self) -> bool:
+        """Whether its logprobs are those that our sampler recorded, which alone come with an entropy."""
+        return self.entropy is not None
 
     @classmethod
     def of(cls, prompts: Prompts, tokens: Any, lengths: Any, mask: Any = None, ended: Any = None) -> Self:
@@ -66,16 +80,24 @@ def _replace(rollout: Rollout, **changes: Any) -> Rollout:
         unscored = {"logprobs": zeros, "values": None, "is_edited": True}
         changes = (stale if "logprobs" in changes else stale | unscored) | changes
     if "logprobs" in changes:
-        changes = {"is_edited": False, "entropy": None} | changes  # only the sampler's own logprobs have an entropy
+        changes = {"is_edited": False, "entropy": None} | changes
     return dataclasses.replace(rollout, **changes)
 
 
 Rollout.replace = _replace  # type: ignore[assignment]  # flax sets its own when it makes the class
 
 
-def to_rollout(trajectories: list[Trajectory], width: int, max_new_tokens: int, limits: Any = None) -> Rollout:
-    """Padded, in numpy arrays. `width` and `limits` are those of its `Prompts`."""
-    record: TokenRecord = jax.tree.map(lambda *rows: padded(rows, max_new_tokens), *(x.response for x in trajectories))
+def to_rollout(
+    trajectories: list[Trajectory], width: int, max_new_tokens: int, vocab_size: int, to_devices: Any = jnp.asarray
+) -> Rollout:
+    """Padded, with prompts of that `width`. All but `kept`, which `to_devices` places, are numpy arrays."""
+    responses = [x.response._replace(kept=None) for x in trajectories]
+    record: TokenRecord = jax.tree.map(lambda *rows: padded(rows, max_new_tokens), *responses)
+    if (kept := [x.response.kept for x in trajectories])[0] is not None:
+        most = int(all_gather_hosts(np.array([max(map(len, kept))])).max())
+        entries = to_devices(padded(kept, 1 << most.bit_length()))  # a power of two, so that few sizes compile
+        record = record._replace(kept=dense_kept(entries, max_new_tokens, vocab_size))
+    limits = None if trajectories[0].limit is None else np.array([x.limit for x in trajectories], np.int32)
     if record.routing is not None:
         of_prompts = padded([x.prompt_routing for x in trajectories], width, left=True)
         record = record._replace(routing=np.concatenate([of_prompts, record.routing], 1))

@@ -11,6 +11,7 @@ from flax import struct
 from rlhfjax.core.protocols import Params
 from rlhfjax.learning.moments import Moments
 from rlhfjax.models.lora import overlay
+from rlhfjax.sampling.slots import Weights
 
 SAMPLING_STREAM, SHUFFLING_STREAM = range(2)
 Metrics = dict[str, jax.Array]
@@ -63,6 +64,12 @@ class Frozen(struct.PyTreeNode):
     def under(self, trained: Params) -> Params:
         """The whole model's weights, given its trained ones."""
         return overlay(self.base, trained)
+
+
+def sampling_weights(state: OnlineState, frozen: Frozen) -> Weights:
+    """With the value head, if it reads the policy's hidden states."""
+    head = None if "critic" in state.params else state.params.get("value_head")
+    return Weights(frozen.under(state.params["model"]), head)
 
 
 def raw_key(key: jax.Array) -> jax.Array:

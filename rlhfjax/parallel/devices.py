@@ -14,7 +14,7 @@ from rlhfjax.errors import UserError, first_line, require
 from rlhfjax.parallel.hosts import all_gather_hosts
 from rlhfjax.parallel.mesh import make_mesh, mesh_algorithm
 from rlhfjax.parallel.pmap import pmap_algorithm
-from rlhfjax.parallel.rows import flat_mesh, own_rows
+from rlhfjax.parallel.rows import flat_mesh, own_rows, row_sharding, to_devices
 
 Algorithm = TypeVar("Algorithm", bound=Any)
 
@@ -32,6 +32,12 @@ class Devices:
         """The global batch in its order, from each host's numpy rows."""
         order = np.argsort(all_gather_hosts(self.own_rows(len(jax.tree.leaves(own)[0]) * jax.process_count())))
         return jax.tree.map(lambda x: x[order], all_gather_hosts(own))
+
+    def put(self, own: Any) -> Any:
+        """This host's rows, on the devices where the algorithm's functions will want them."""
+        if self.mesh is not None and self.is_sharded:
+            return to_devices(own, self.mesh)
+        return jax.device_put(own, self.mesh and row_sharding(flat_mesh(jax.local_devices())))
 
     def algorithm(self, make: Callable[[str | None], Algorithm], debug: bool = False) -> Algorithm:
         """`make` is given the axis name."""

@@ -151,8 +151,6 @@ def _online_programs(s: OnlineSettings, mesh: Mesh) -> Programs:
         open_loops=online_turns(s, passes, counts, mesh),
         packed_keys=packed_keys(s, passes, counts, mesh),
     )
-    if s.rollouts_per_step > 1:  # a further rollout, and the batch that is refilled from it
-        programs.resident["dynamic sampling"] = rollout, rollout
     for number, name in enumerate((str(x) for x in s.reward_sources if not is_function(x)), 1):
         _add_reward_model(programs, s, name, mesh, f" {number}" if number > 1 else "")
     return programs

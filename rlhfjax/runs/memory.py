@@ -31,14 +31,22 @@ WORKING_SHARE = {"cpu": 0.25, "gpu": 0.8, "tpu": 0.9}
 SIZE_OF_PHASE = {"rollout": "rollout_slots", "step": "microbatch_size"}
 
 
+def _host_memory() -> int:
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):
+        return min(total, int(CGROUP_LIMIT.read_text()))
+    return total
+
+
+def swap_bytes() -> int:
+    """For the caches of waiting episodes. The devices' memory bounds it, since several processes may share a host."""
+    return min(_host_memory(), device_capacity() * jax.local_device_count()) // 4
+
+
 def device_capacity() -> int:
     """The bytes of the run's smallest device. All of it counts, free or not, so that every start chooses alike."""
-    capacity = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    if capacity is None:
-        capacity = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        with suppress(OSError, ValueError):
-            capacity = min(capacity, int(CGROUP_LIMIT.read_text()))
-        capacity //= jax.local_device_count()
+    stats = jax.local_devices()[0].memory_stats() or {}
+    capacity = stats.get("bytes_limit") or _host_memory() // jax.local_device_count()
     return int(all_gather_hosts(np.array([capacity >> 10], np.int32)).min()) << 10
 
 

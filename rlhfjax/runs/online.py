@@ -7,23 +7,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from rlhfjax.algorithms.own_loops import sampling_weights
 from rlhfjax.core.sections import section
 from rlhfjax.data.batching.buckets import prompt_widths
 from rlhfjax.data.batching.order import batch_rows, single_pass
 from rlhfjax.errors import require
 from rlhfjax.learning.rollouts import Rollout, to_rollout
-from rlhfjax.learning.state import Metrics, OnlineState, sampling_keys
+from rlhfjax.learning.state import Metrics, OnlineState, sampling_keys, sampling_weights
 from rlhfjax.parallel import to_host
 from rlhfjax.parallel.hosts import all_gather_hosts
 from rlhfjax.recipes.defaults import response_tokens
 from rlhfjax.recipes.online import EvalSampling, OnlineSettings
 from rlhfjax.recipes.recipe import Recipe
-from rlhfjax.rewards.responses import mean_where_scored
+from rlhfjax.rewards.responses import Scores, mean_where_scored
 from rlhfjax.runs.evaluation.responses import Part, PromptPass, joined, reward_figures
-from rlhfjax.runs.experience import Scored
 from rlhfjax.runs.job import Job, Record, StepResult, Stopwatch
-from rlhfjax.sampling import Sampler, Sampling, check_fits, check_positions
+from rlhfjax.runs.memory import swap_bytes
+from rlhfjax.runs.scored_rows import Scored
+from rlhfjax.sampling import Sampler, Sampling, Trajectory, check_fits, check_positions
 from rlhfjax.tasks.options import TaskOptions
 from rlhfjax.tasks.task import Collected, PromptBatch, Task
 
@@ -31,6 +31,13 @@ from rlhfjax.tasks.task import Collected, PromptBatch, Task
 ALWAYS_LOGGED = ("value_loss", "explained_variance", "kl", "kl_stderr", "kl_exact", "ref_logprob", "clipfrac")
 KNOWN_WITHOUT_SCORES = ("loss", "grad_norm", "updates", "skipped", "kl_coef", "start_ratio_error")
 """The other metrics are means over the scored responses."""
+
+
+def _logged(metrics: Metrics, scores: Scores) -> Record:
+    unscored, null = np.isnan(scores.values), np.float32("nan")
+    known = {name: null if unscored.all() and name not in KNOWN_WITHOUT_SCORES else x for name, x in metrics.items()}
+    means = {name: mean_where_scored(x) for name, x in scores.figures.items()}
+    return dict.fromkeys(ALWAYS_LOGGED, null) | known | means | {"unscored": unscored.sum()}
 
 
 class OnlineJob(Job):
@@ -67,7 +74,9 @@ class OnlineJob(Job):
         self.fit_to_memory()
         s = self.settings
         self.make_algorithm(s)
-        sampler = partial(Sampler, self.model.network, mesh=self.devices.sampling_mesh, slots=s.rollout_slots)
+        sampler = partial(
+            Sampler, self.model.network, mesh=self.devices.sampling_mesh, slots=s.rollout_slots, swap_bytes=swap_bytes()
+        )
         self._sampler, self._held_out = sampler(section(s, Sampling)), None
         if s.evaluates_differently:
             sizes = s.eval_responses_per_prompt, s.batch_size
@@ -84,36 +93,30 @@ class OnlineJob(Job):
     def step(
         self, state: OnlineState, batch: list[PromptBatch], meanwhile: Callable[[], None], watch: Stopwatch
     ) -> tuple[OnlineState, StepResult]:
-        """The whole schedule of a step."""
-        s, own, (first, *spare_batches) = self.settings, self._own, batch
-        collected = self._collect(state, first, state.step)
-        # The reference pass runs while the host scores. Dynamic sampling must first know which rows stay.
-        rollout = None if spare_batches else self._rollout(collected)
-        measured = [] if rollout is None else [self.algorithm.measure(state, self.frozen, rollout)]
-        watch.lap("sampling")
+        """Collects trajectories, scores them, and trains on them in `Learner.train_step`."""
+        first, *spare_batches = batch
+        collected, reference_pass = self._collect(state, first, state.step), []
+        if not spare_batches:  # dynamic sampling must first know which rows stay
+            rollout = self._rollout(collected.trajectories, collected.batch.width)
+            reference_pass.append(self.algorithm.reference_pass(state, self.frozen, rollout))  # while the host scores
         meanwhile()
+        watch.lap("sampling")
         scored = Scored.of(collected, self._task.scores(collected))
-        watch.lap("scoring", measured)
+        watch.lap("scoring", reference_pass)
         counts = self._counts(collected)
-        if rollout is None:
+        if spare_batches:
             counts["unfiltered_reward"] = mean_where_scored(scored.scores.values)
             scored, counts["sampling_rounds"] = self._resampled(state, scored, spare_batches, watch)
-            limits = None if s.shortest_limit is None else np.array([row.limit for row in scored.rows])
-            rollout = to_rollout([row.trajectory for row in scored.rows], scored.width, s.max_new_tokens, limits)
-        is_scored = ~np.isnan(scored.scores.values)
-        rollout = rollout.without_rows(~is_scored[own])
-        scores = (
-            scored.token_scores(own, s.max_new_tokens) if s.has_episodes else np.nan_to_num(scored.scores.values[own])
+            rollout = self._rollout([row.trajectory for row in scored.rows], scored.width)
+        scores = scored.scores.values[self._own]
+        rollout, scores = rollout.without_rows(np.isnan(scores)), np.nan_to_num(scores)
+        if self.settings.has_episodes and "value_head" in state.params:  # a sum by turns would round equal totals apart
+            scores = scored.token_scores(self._own, self.settings.max_new_tokens)
+        state, metrics = self.algorithm.train_step(state, self.frozen, rollout, scores, *reference_pass)
+        samples = partial(scored.samples, self.model.tokenizer, self._own, metrics.pop("token_kl", None))
+        return state, StepResult(
+            _logged(metrics, scored.scores) | counts, {"rollout": rollout, "scores": scores}, samples
         )
-        state, metrics = self.algorithm.train_step(state, self.frozen, rollout, scores, *measured)
-
-        samples = partial(scored.samples, self.model.tokenizer, own, metrics.pop("token_kl", None))
-        counts |= {name: mean_where_scored(x) for name, x in scored.scores.figures.items()}
-        counts["unscored"] = (~is_scored).sum()
-        if not is_scored.any():
-            metrics = {name: x if name in KNOWN_WITHOUT_SCORES else np.float32("nan") for name, x in metrics.items()}
-        nulls: Record = dict.fromkeys(ALWAYS_LOGGED, np.float32("nan"))
-        return state, StepResult(nulls | metrics | counts, {"rollout": rollout, "scores": scores}, samples)
 
     def _collect(self, state: OnlineState, batch: PromptBatch, step: Any, round: int = 0) -> Collected:
         """A row's key follows from the seed, the step, the round of dynamic sampling and its place in the batch."""
@@ -121,9 +124,9 @@ class OnlineJob(Job):
         keys = np.asarray(sampling_keys(key ^ round, step, self._own))
         return self._task.collect(self._sampler, sampling_weights(state, self.frozen), batch, keys)
 
-    def _rollout(self, collected: Collected) -> Rollout:
-        batch = collected.batch
-        return to_rollout(collected.trajectories, batch.width, self.settings.max_new_tokens, batch.limits)
+    def _rollout(self, trajectories: list[Trajectory], width: int) -> Rollout:
+        sizes = width, self.settings.max_new_tokens, self.model.network.vocab_size
+        return to_rollout(trajectories, *sizes, self.devices.put)
 
     def _counts(self, collected: Collected) -> Record:
         truncated = self._task.rewards.truncated if self._task.rewards else 0
@@ -175,7 +178,8 @@ class OnlineJob(Job):
             if self._task.has_rewards:
                 figures = reward_figures(self._task, collected)
             else:  # without the sampler's entropy, the policy passes over every row
-                measured = self.algorithm.measure(state, self.frozen, self._rollout(collected).replace(entropy=None))
+                rollout = self._rollout(collected.trajectories, collected.batch.width).replace(entropy=None)
+                measured = self.algorithm.reference_pass(state, self.frozen, rollout)
                 figures = {"kl_exact": self.devices.all_rows(to_host(measured["kl_exact"]).sum(-1))}
             yield Part(figures, is_real.repeat(group))
 

@@ -12,7 +12,7 @@ from rlhfjax.core.protocols import Params, Policy
 from rlhfjax.errors import require
 from rlhfjax.parallel.shards import by_shard, largest_of_shards, shard_count
 from rlhfjax.sampling.settings import Sampling, check_fits, is_stop
-from rlhfjax.sampling.slots import NOWHERE, Capacity, SlotFunctions, Slots, Turns, Weights
+from rlhfjax.sampling.slots import NOWHERE, Capacity, Cursors, SlotFunctions, Slots, Weights
 from rlhfjax.sampling.trajectories import Prompts, Responses, TokenRecord
 
 COLUMNS_READ_AT_ONCE = 64
@@ -28,7 +28,7 @@ class Context(NamedTuple):
 
 class _Progress(NamedTuple):
     slots: Slots
-    turns: Turns
+    cursors: Cursors
     record: TokenRecord
     rows: jax.Array
     """Of the batch, for each slot."""
@@ -90,14 +90,14 @@ def sample_batch(
 def _sample(
     f: SlotFunctions, weights: Weights, capacity: Capacity, keys: jax.Array, prompts: Prompts, context: Context | None
 ) -> Responses:
-    (rows, width), longest, group = prompts.tokens.shape, f.sampling.max_new_tokens, capacity.group
+    (rows, width), longest, group = prompts.tokens.shape, f.sampling.max_new_tokens, capacity.seats
     limits = jnp.full(rows, longest) if prompts.limits is None else jnp.minimum(prompts.limits, longest)
     chex.assert_shape(limits, (rows,))
-    requests = Turns(keys, jnp.zeros(rows, int) if context is None else context.lengths, limits)
+    requests = Cursors(keys, jnp.zeros(rows, int) if context is None else context.lengths, limits)
     admitted, (_, *fewer) = capacity.prefilled * group, [*capacity.slot_counts(longest), 0]
 
-    def free_prompts(seats: jax.Array, turns: Turns) -> jax.Array:
-        return jnp.ones(capacity.prompts, bool).at[seats // group].min(~turns.is_active, mode="drop")
+    def free_prompts(seats: jax.Array, cursors: Cursors) -> jax.Array:
+        return jnp.ones(capacity.prompts, bool).at[seats // group].min(~cursors.is_active, mode="drop")
 
     def admit(new: jax.Array, now: _Progress) -> _Progress:
         own = jax.tree.map(lambda x: x[new], prompts)
@@ -109,8 +109,8 @@ def _sample(
             prefilled, record = _read(f, weights, prefilled, jax.tree.map(lambda x: x[new], context), record, new)
         free, places = new, new[::group] // group
         if capacity.slots < rows:
-            free = jnp.flatnonzero(~now.turns.is_active, size=admitted)
-            places = free if group == 1 else jnp.flatnonzero(free_prompts(now.seats, now.turns), size=len(places))
+            free = jnp.flatnonzero(~now.cursors.is_active, size=admitted)
+            places = free if group == 1 else jnp.flatnonzero(free_prompts(now.seats, now.cursors), size=len(places))
         seats = places[:, None] * group + jnp.arange(group)
         slots = now.slots.put(prefilled, free.reshape(-1, group), seats)
         # A row that is not its group's prompt gets NaN, so that its update is skipped and not silently wrong.
@@ -118,7 +118,7 @@ def _sample(
         is_copy = (tokens == tokens[::group].repeat(group, 0)).all(-1)
         return _Progress(
             slots._replace(hidden=slots.hidden.at[jnp.where(is_copy, NOWHERE, free)].set(jnp.nan, mode="drop")),
-            jax.tree.map(lambda x, request: x.at[free].set(request[new]), now.turns, requests),
+            jax.tree.map(lambda x, request: x.at[free].set(request[new]), now.cursors, requests),
             record,
             now.rows.at[free].set(new),
             now.seats.at[free].set(seats.ravel()),
@@ -128,27 +128,27 @@ def _sample(
     def admit_and_decode(admission: jax.Array, now: _Progress) -> _Progress:
         now = admit(admission * admitted + jnp.arange(admitted), now)
 
-        def goes_on(turns: Turns) -> jax.Array:
-            live = turns.is_active.sum()
+        def goes_on(cursors: Cursors) -> jax.Array:
+            live = cursors.is_active.sum()
             is_crowded = (capacity.slots - live < admitted) | (
-                free_prompts(now.seats, turns).sum() < capacity.prefilled
+                free_prompts(now.seats, cursors).sum() < capacity.prefilled
             )
             return jnp.where((admission + 1) * admitted < rows, is_crowded, live > fewer[0])
 
         return _Progress(*f.decode(weights, now[:3], now.rows, 0, goes_on), *now[3:])
 
     slots, nowhere = f.empty(weights, capacity, width), jnp.full(capacity.slots, NOWHERE, int)
-    turns = Turns(keys[: capacity.slots], *jnp.zeros((2, capacity.slots), int))
-    record = f.blank_record(weights, slots, turns, rows, longest)
+    cursors = Cursors(keys[: capacity.slots], *jnp.zeros((2, capacity.slots), int))
+    record = f.blank_record(weights, slots, cursors, rows, longest)
     routing = jax.tree.map(lambda x: jnp.zeros((rows, width, x.shape[-1]), x.dtype), record.routing)
-    start = _Progress(slots, turns, record, nowhere, nowhere, routing)
-    slots, turns, record, in_slots, _, routing = jax.lax.fori_loop(0, rows // admitted, admit_and_decode, start)
+    start = _Progress(slots, cursors, record, nowhere, nowhere, routing)
+    slots, cursors, record, in_slots, _, routing = jax.lax.fori_loop(0, rows // admitted, admit_and_decode, start)
 
     for count, least in pairwise(fewer):  # the live rows move into fewer slots, each time they fit
-        live = jnp.argsort(~turns.is_active, stable=True)[:count]
-        turns, in_slots = jax.tree.map(lambda x, live=live: x[live], (turns, in_slots))
-        now = slots.take(live, shares_prompts=True), turns, record
-        slots, turns, record = f.decode(weights, now, in_slots, 0, partial(_has_more_than, least), "drain")
+        live = jnp.argsort(~cursors.is_active, stable=True)[:count]
+        cursors, in_slots = jax.tree.map(lambda x, live=live: x[live], (cursors, in_slots))
+        now = slots.take(live, shares_prompts=True), cursors, record
+        slots, cursors, record = f.decode(weights, now, in_slots, 0, partial(_has_more_than, least), "drain")
 
     lengths = requests.lengths + record.mask.sum(-1)
     ended = (record.mask & is_stop(f.policy, f.sampling, record.tokens)).any(-1)
@@ -156,8 +156,8 @@ def _sample(
     return Responses(prompts=prompts, lengths=lengths, ended=ended, **record._asdict())
 
 
-def _has_more_than(count: int, turns: Turns) -> jax.Array:
-    return jnp.sum(turns.is_active) > count
+def _has_more_than(count: int, cursors: Cursors) -> jax.Array:
+    return jnp.sum(cursors.is_active) > count
 
 
 def _read(

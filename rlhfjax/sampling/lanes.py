@@ -1,4 +1,4 @@
-"""The scheduler's books: the sequences of one lane, and which slots and seats they hold."""
+"""What the scheduler knows of each sequence, and which slots and seats the sequences of a lane hold."""
 
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
+from rlhfjax.errors import require
 from rlhfjax.sampling.slots import Capacity
-from rlhfjax.sampling.trajectories import TokenRecord, Trajectory
+from rlhfjax.sampling.trajectories import TokenRecord, Trajectory, sparse_kept
 
 
 class Observation(NamedTuple):
@@ -20,8 +21,8 @@ class Observation(NamedTuple):
 class Responder(Protocol):
     """The other side of an episode. Both methods are called on the scheduler's thread, and must not wait."""
 
-    def ask(self, response: list[int]) -> Future[Any]:
-        """A turn has ended. `response` is all that follows the prompt."""
+    def end_turn(self, response: list[int]) -> Future[Any]:
+        """Starts on the answer to the model's turn. `response` is all that follows the prompt."""
 
     def observe(self, answer: Any) -> Observation | None:
         """From the future's result. None ends the episode."""
@@ -42,31 +43,37 @@ class Sequence:
     request: Request
     prompt_number: int
     """Those of a lane that have the same can share their prompt's cache."""
-    source: tuple[int, int]
-    """While it has no slot: the number of the `Slots` that hold its cache, and its row there."""
-    turn_end: int
+    source: int
+    """While it has no slot, the number of the source that holds its cache."""
+    source_row: int
+    max_new_tokens: int
     slot: int | None = None
     seat: int = 0
     length: int = 0
     """Of the response, as far as the model has read it."""
-    unread: list[int] = field(default_factory=list)
-    answer: Future[Any] | None = None
-    """While it waits for a tool."""
     pieces: list[TokenRecord] = field(default_factory=list)
+    kept: list[np.ndarray] = field(default_factory=list)
     prompt_routing: np.ndarray | None = None
 
-    @property
-    def can_decode(self) -> bool:
-        return self.answer is None and not self.unread
+    def __post_init__(self) -> None:
+        self.begin_turn([], self.request.turn_end)
 
-    def append(self, piece: TokenRecord) -> None:
-        self.pieces.append(piece)
+    def begin_turn(self, observation: list[int], turn_end: int) -> None:
+        start = self.length + len(observation)
+        require(start < turn_end <= self.max_new_tokens, f"A turn from token {start} cannot end at {turn_end}.")
+        self.unread, self.turn_end = list(observation), turn_end
+
+    def append_sampled(self, piece: TokenRecord) -> None:
+        if piece.kept is not None:
+            self.kept.append(sparse_kept(piece.kept, self.length))
+        self.pieces.append(piece._replace(kept=None))
         self.length += len(piece.tokens)
 
-    def append_read(self, count: int, routing: np.ndarray | None) -> None:
+    def append_observed(self, count: int, routing: np.ndarray | None) -> None:
         """The model has read that many tokens of the observation."""
-        blank: TokenRecord = jax.tree.map(lambda x: np.zeros((count, *x.shape[1:]), x.dtype), self.pieces[0])
-        self.append(blank._replace(tokens=np.array(self.unread[:count], blank.tokens.dtype), routing=routing))
+        blank: TokenRecord = jax.tree.map(lambda x: np.zeros(count, x.dtype), self.pieces[0])
+        self.pieces.append(blank._replace(tokens=np.array(self.unread[:count], blank.tokens.dtype), routing=routing))
+        self.length += count
         del self.unread[:count]
 
     def response(self) -> TokenRecord:
@@ -74,7 +81,7 @@ class Sequence:
         return self.pieces[0]
 
     def trajectory(self, stops: tuple[int, ...]) -> Trajectory:
-        response = self.response()
+        response = self.response()._replace(kept=np.concatenate(self.kept) if self.kept else None)
         return Trajectory(self.request.prompt, self.prompt_routing, response, response.tokens[-1] in stops)
 
 
@@ -84,7 +91,7 @@ class Lane:
         self.queue = list(sequences)
         """Those that need a slot, in the order in which they came to."""
         self.slots: list[Sequence | None] = [None] * capacity.slots
-        self._seats = np.full((capacity.prompts, capacity.group), -1)
+        self._seats = np.full((capacity.prompts, capacity.seats), -1)
         """The prompt number of the sequence in each seat, or -1."""
 
     @property
@@ -102,13 +109,15 @@ class Lane:
         """Of one stored prompt: the sequence's own, or else an unused one. There are no more than free slots."""
         is_free, is_own = self._seats < 0, self._seats == sequence.prompt_number
         usable = (is_free | is_own).all(1) & is_free.any(1)
-        prompt = np.argmax(usable * (1 + is_own.any(1)))
+        shared = usable & is_own.any(1)
+        prompt = np.argmax(shared if shared.any() else usable)
         seats = prompt * is_free.shape[1] + np.flatnonzero(is_free[prompt] & usable[prompt])
         return list(seats[: self.slots.count(None)])
 
     def admit(self, sequence: Sequence, seat: int) -> None:
         self.queue.remove(sequence)
-        sequence.seat, sequence.slot = seat, seat if self._seats.size == len(self.slots) else self.slots.index(None)
+        seats_are_slots = self._seats.size == len(self.slots)
+        sequence.seat, sequence.slot = seat, seat if seats_are_slots else self.slots.index(None)
         self.slots[sequence.slot], self._seats.flat[seat] = sequence, sequence.prompt_number
 
     def release(self, sequence: Sequence) -> None:

@@ -24,7 +24,7 @@ class RowCaches(struct.PyTreeNode):
         return jax.tree.map(lambda x, new: x.at[rows].set(new[:, None], mode="drop"), self, other)
 
 
-def cached_model(policy: Policy, max_new_tokens: int) -> CachedModel:
+def cached_model(policy: Policy, max_new_tokens: int, rows_wait: bool) -> CachedModel:
     """Ours, unless `prefill` or `decode` is the user's. Those are then mapped over the rows with `vmap`."""
     if isinstance(policy.prefill, CachedFunction) and isinstance(policy.decode, CachedFunction):
         return policy.decode.model
@@ -40,6 +40,8 @@ def cached_model(policy: Policy, max_new_tokens: int) -> CachedModel:
         def of_row(cache: Any, tokens: jax.Array, count: jax.Array) -> Any:
             def next_token(column: jax.Array, before: Any) -> Any:
                 after = policy.decode(params, before[1], tokens[column, None])
+                if len(tokens) == 1 and not rows_wait:  # to keep an idle row's cache would be to copy all, each token
+                    return after
                 return jax.tree.map(lambda new, old: jnp.where(column < count, new, old), after, before)
 
             hidden = jax.eval_shape(policy.decode, params, cache, tokens[:1])[0]

@@ -12,11 +12,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from rlhfjax.parallel.mesh import jit_on
 from rlhfjax.parallel.rows import to_host, wait_on_cpu
 from rlhfjax.parallel.shards import ROW_AXES, by_shard, gathered
-from rlhfjax.sampling.slots import Capacity, SlotFunctions, Slots, Turns, Weights
+from rlhfjax.sampling.slots import Capacity, Cursors, SlotFunctions, Slots, Weights
 from rlhfjax.sampling.trajectories import Prompts, TokenRecord
 
 
-class Programs:
+class SlotPrograms:
     """A lane is the slots that one host fills on one shard of the rows. Each program runs on all lanes at once.
 
     Arguments that are not weights or `Slots` are numpy arrays of this host's lanes, joined on their first axis.
@@ -74,13 +74,13 @@ class Programs:
         longer, routing = self._functions.extend(weights, slots.take(chosen), tokens, counts)
         return slots.put(longer, chosen[:, None], None), routing
 
-    def _decode(self, weights: Weights, slots: Slots, start: Turns, *, steps: int) -> tuple[Slots, TokenRecord]:
-        def goes_on(turns: Turns) -> jax.Array:
-            return turns.is_active.any()
+    def _decode(self, weights: Weights, slots: Slots, start: Cursors, *, steps: int) -> tuple[Slots, TokenRecord]:
+        def goes_on(cursors: Cursors) -> jax.Array:
+            return cursors.is_active.any()
 
         f, count = self._functions, len(start.ends)
-        turns = start._replace(ends=jnp.minimum(start.ends, start.lengths + steps))
-        now = slots, turns, f.blank_record(weights, slots, turns, count, steps)
+        cursors = start._replace(ends=jnp.minimum(start.ends, start.lengths + steps))
+        now = slots, cursors, f.blank_record(weights, slots, cursors, count, steps)
         slots, _, record = f.decode(weights, now, jnp.arange(count), start.lengths, goes_on)
         return slots, record
 

@@ -44,8 +44,8 @@ class Capacity(NamedTuple):
     slots: int
     prompts: int
     """Those that it stores."""
-    group: int
-    """The seats of each: how many sequences can continue it. With as many seats as slots, slot i has seat i."""
+    seats: int
+    """Of each prompt: how many sequences can continue it. With as many seats as slots, slot i has seat i."""
     prefilled: int
     """The prompts that are prefilled at once."""
 
@@ -56,7 +56,7 @@ class Capacity(NamedTuple):
         group = group if slots == rows else _largest_divisor(group, slots // 2)
         # Twice the prompts that full slots need, since a group's last sequence keeps its prompt.
         prompts = slots if group == 1 else -(-min(2 * slots, rows) // group)
-        at_once = prompts if slots == rows else slots // group // 4
+        at_once = prompts if slots == rows else slots // group // 4  # more would leave slots idle for longer
         return cls(slots, prompts, group, _largest_divisor(rows // group, min(at_once, MOST_PREFILLED // width)))
 
     def slot_counts(self, max_new_tokens: int) -> list[int]:
@@ -86,7 +86,7 @@ class Slots(NamedTuple):
         return Slots(self.cache.put(other.cache, slots, seats), hidden)
 
 
-class Turns(NamedTuple):
+class Cursors(NamedTuple):
     """What each slot is to sample. A slot whose length has reached its end sits still."""
 
     keys: Any
@@ -103,15 +103,17 @@ class Turns(NamedTuple):
 class SlotFunctions:
     policy: Policy
     sampling: Sampling
+    rows_wait: bool = False
+    """Whether a slot that has sat still may go on."""
 
     @cached_property
     def model(self) -> CachedModel:
-        return cached_model(self.policy, self.sampling.max_new_tokens)
+        return cached_model(self.policy, self.sampling.max_new_tokens, self.rows_wait)
 
     def empty(self, weights: Weights, capacity: Capacity, width: int) -> Slots:
         row = Prompts(jnp.zeros((1, width), int), jnp.ones((1, width), bool))
         (cache, hidden), _ = jax.eval_shape(lambda: self.prefill(weights, row, self.sampling.max_new_tokens))
-        cache = cache.emptied(capacity.slots, capacity.prompts, capacity.group)
+        cache = cache.emptied(capacity.slots, capacity.prompts, capacity.seats)
         return Slots(cache, jnp.zeros((capacity.slots, hidden.shape[1]), hidden.dtype))
 
     def prefill(self, weights: Weights, prompts: Prompts, more_tokens: int = 0) -> tuple[Slots, Any]:
@@ -125,39 +127,39 @@ class SlotFunctions:
         hidden, cache, routing = self.model.extend(weights.model, slots.cache, tokens, counts)
         return Slots(cache, jnp.where(counts[:, None] > 0, hidden, slots.hidden)), routing
 
-    def step(self, weights: Weights, slots: Slots, turns: Turns) -> tuple[Slots, Turns, TokenRecord]:
+    def step(self, weights: Weights, slots: Slots, cursors: Cursors) -> tuple[Slots, Cursors, TokenRecord]:
         """Each active slot draws one token, and reads it."""
-        is_active, logits = turns.is_active, self.policy.logits(weights.model, slots.hidden)
-        tokens, logprobs, entropy, kept = self._draw(turns.keys, turns.lengths, logits)
+        is_active, logits = cursors.is_active, self.policy.logits(weights.model, slots.hidden)
+        tokens, logprobs, entropy, kept = self._draw(cursors.keys, cursors.lengths, logits)
         values = None if weights.value_head is None else head_values(weights.value_head, slots.hidden)
         slots, routing = self.extend(weights, slots, tokens[:, None], is_active.astype(int))
-        ends = jnp.where(is_stop(self.policy, self.sampling, tokens), 0, turns.ends)
+        ends = jnp.where(is_stop(self.policy, self.sampling, tokens), 0, cursors.ends)
         record = TokenRecord(
             tokens, is_active, logprobs, entropy, values, kept, jax.tree.map(lambda x: x[:, 0], routing)
         )
-        return slots, Turns(turns.keys, turns.lengths + is_active, ends), record
+        return slots, Cursors(cursors.keys, cursors.lengths + is_active, ends), record
 
-    def blank_record(self, weights: Weights, slots: Slots, turns: Turns, rows: int, columns: int) -> TokenRecord:
-        shapes: TokenRecord = jax.eval_shape(self.step, weights, slots, turns)[2]
+    def blank_record(self, weights: Weights, slots: Slots, cursors: Cursors, rows: int, columns: int) -> TokenRecord:
+        shapes: TokenRecord = jax.eval_shape(self.step, weights, slots, cursors)[2]
         blank: TokenRecord = jax.tree.map(lambda x: jnp.zeros((rows, columns, *x.shape[1:]), x.dtype), shapes)
         return blank
 
     def decode(
         self,
         weights: Weights,
-        start: tuple[Slots, Turns, TokenRecord],
+        start: tuple[Slots, Cursors, TokenRecord],
         rows: jax.Array,
         first_column: jax.Array | int,
-        goes_on: Callable[[Turns], jax.Array],
+        goes_on: Callable[[Cursors], jax.Array],
         scope: str = "decode",
-    ) -> tuple[Slots, Turns, TokenRecord]:
+    ) -> tuple[Slots, Cursors, TokenRecord]:
         """The token loop. A slot writes its token t to its one of the record's `rows`, at t - `first_column`."""
 
-        def next_token(now: tuple[Slots, Turns, TokenRecord]) -> tuple[Slots, Turns, TokenRecord]:
-            slots, turns, record = now
-            place = jnp.where(turns.is_active, rows, NOWHERE), turns.lengths - first_column
-            slots, turns, drawn = self.step(weights, slots, turns)
-            return slots, turns, jax.tree.map(lambda x, new: x.at[place].set(new, mode="drop"), record, drawn)
+        def next_token(now: tuple[Slots, Cursors, TokenRecord]) -> tuple[Slots, Cursors, TokenRecord]:
+            slots, cursors, record = now
+            place = jnp.where(cursors.is_active, rows, NOWHERE), cursors.lengths - first_column
+            slots, cursors, drawn = self.step(weights, slots, cursors)
+            return slots, cursors, jax.tree.map(lambda x, new: x.at[place].set(new, mode="drop"), record, drawn)
 
         with jax.named_scope(scope):
             return jax.lax.while_loop(lambda now: any_while_decoding(goes_on(now[1])), next_token, start)
@@ -171,7 +173,10 @@ class SlotFunctions:
             logits = policy_logits(logits[None], sampling.temperature, is_allowed)[0]
             if sampling.records_kept:
                 allowed = truncate(logits, sampling.top_k, sampling.top_p if sampling.top_p < 1 else None)
-                logits, kept = jnp.where(allowed, logits, -jnp.inf), jnp.packbits(allowed)
+                logits, kept = (
+                    jnp.where(allowed, logits, -jnp.inf),
+                    jnp.packbits(jnp.pad(allowed, (0, -len(allowed) % 32))),
+                )
             return *draw_tokens(jax.random.fold_in(key, place), logits), entropy_of(logits), kept
 
         at_once = _largest_divisor(len(logits), ROWS_DRAWN_AT_ONCE)

@@ -1,6 +1,7 @@
 """What the sampler is given and returns: padded batches on the devices, and flat trajectories on the host."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import chex
@@ -52,8 +53,11 @@ class Trajectory(NamedTuple):
     prompt: list[int]
     prompt_routing: np.ndarray | None
     response: TokenRecord
+    """Its `kept` is as `sparse_kept` gives it."""
     ended: bool
     """By itself, and not at a limit."""
+    limit: int | None = None
+    """Its own, if not `max_new_tokens`."""
 
 
 class Responses(struct.PyTreeNode):
@@ -74,6 +78,21 @@ class Responses(struct.PyTreeNode):
     kept: Any = None
     routing: Any = None
     """Of the prompt too, so `[B, P + T, layers * chosen]`."""
+
+
+def sparse_kept(kept: np.ndarray, first_token: int) -> np.ndarray:
+    """`[entries, 2]`: the place in its response, and the bits, of each 32 ids among which one was in play."""
+    words = np.ascontiguousarray(kept).view(np.uint32)
+    places = np.flatnonzero(words != 0)
+    return np.stack([first_token * words.shape[1] + places, words.ravel()[places]], 1).astype(np.uint32)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def dense_kept(entries: jax.Array, max_new_tokens: int, vocab_size: int) -> jax.Array:
+    """`Responses.kept`, from each row's `sparse_kept` with any padding. So only those cross to the devices."""
+    empty = jnp.zeros(max_new_tokens * -(-vocab_size // 32), jnp.uint32)
+    words = jax.vmap(lambda own: empty.at[own[:, 0]].add(own[:, 1]))(entries)
+    return jax.lax.bitcast_convert_type(words, jnp.uint8).reshape(len(entries), max_new_tokens, -1)
 
 
 def padded(rows: Sequence[Any], width: int, *, left: bool = False) -> np.ndarray:

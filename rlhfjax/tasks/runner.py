@@ -76,7 +76,7 @@ class EpisodeRunner:
         """Whether a limit ended it while an observation was due."""
         return self.episode.counts["out_of_tokens"] > 0 or self.before_call is not None
 
-    def ask(self, response: list[int]) -> Future[Answer]:
+    def end_turn(self, response: list[int]) -> Future[Answer]:
         self.tokens = response
         self.spans.append((self.turn_start, len(response)))
         turn = self.codec.turn(*self.last_turn)

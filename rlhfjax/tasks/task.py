@@ -70,13 +70,13 @@ class Task:
         self.has_rewards = bool(options.reward or (self.toolbox and self.toolbox.gives_rewards))
         self.rewards: Rewards | None = None
         self._failures = Failures()
-        self._open = ExitStack()
+        self._environments = ExitStack()
         """Closes the latest batch's environments."""
-        atexit.register(self._open.close)
+        atexit.register(self._environments.close)
 
     def close(self) -> None:
         """Closes the environments of a batch that was never scored, and ends the tools' processes."""
-        self._open.close()
+        self._environments.close()
         if self.toolbox:
             self.toolbox.processes.close()
 
@@ -99,21 +99,33 @@ class Task:
     def collect(self, sampler: Sampler, weights: Weights, batch: PromptBatch, keys: np.ndarray) -> Collected:
         """Samples a response, or plays an episode, for each row."""
         limits = [sampler.sampling.max_new_tokens] * len(keys) if batch.limits is None else batch.limits.tolist()
+        runners: list[EpisodeRunner] = []
         if self._codec is None:
-            requests = list(map(Request, batch.prompts, keys, limits))
-            return Collected(sampler.sample(weights, requests, batch.width, batch.group).trajectories, batch, [], 0.0)
-        self._open.close()
-        with ExitStack() as until_read:
-            episodes = self._episodes(len(keys), until_read)
+            found, idle = sampler.sample(
+                weights, list(map(Request, batch.prompts, keys, limits)), batch.width, batch.group
+            )
+        else:
+            found, batch, runners, idle = self._play(sampler, weights, batch, keys, limits)
+        if batch.limits is not None:
+            found = [x._replace(limit=limit) for x, limit in zip(found, limits, strict=True)]
+        return Collected(found, batch, runners, idle)
+
+    def _play(
+        self, sampler: Sampler, weights: Weights, batch: PromptBatch, keys: np.ndarray, limits: list[int]
+    ) -> Collected:
+        assert self._codec is not None
+        self._environments.close()
+        with ExitStack() as cleanup:
+            episodes = self._episodes(len(keys), cleanup)
             batch = self._reset(batch, episodes, sampler.sampling)
             runners = list(map(partial(EpisodeRunner, self._codec), episodes, batch.sources, batch.prompts, limits))
-            requests = [Request(x.prompt, key, x.turn_end, x) for x, key in zip(runners, keys, strict=True)]
+            requests = [Request(x.prompt, key, x.turn_end, responder=x) for x, key in zip(runners, keys, strict=True)]
             found, idle_seconds = sampler.sample(weights, requests, batch.width, batch.group)
             with fail_together():
                 for finishing in [event_loop.start(episode.finish()) for episode in episodes]:
                     finishing.result()
             if self.rewards:  # they may read the environments
-                self._open.push(until_read.pop_all())
+                self._environments.push(cleanup.pop_all())
         found = [x._replace(ended=x.ended and not own.is_truncated) for x, own in zip(found, runners, strict=True)]
         return Collected(found, batch, runners, idle_seconds)
 
@@ -141,19 +153,21 @@ class Task:
                 columns = {name: cells[i] for name, cells in batch.columns.items()}
                 started.append(event_loop.start(episode.reset(prompt, columns)))
             openings = [future.result() for future in started]
-            opened = list(map(self._opened, tokens, batch.sources, openings))
+            opened = list(map(self._with_reset_text, tokens, batch.sources, openings))
         found = all_gather_hosts(np.array([[any(openings), max(len(ids) for ids, _ in opened)]]))
         is_opened, longest = found.max(0).tolist()
         if not is_opened:
             return batch
         prompts, sources = map(list, zip(*opened, strict=True))
-        return batch._replace(prompts=prompts, sources=sources, width=self._opened_width(longest, sampling))
+        return batch._replace(prompts=prompts, sources=sources, width=self._width_after_reset(longest, sampling))
 
-    def _opened(self, tokens: list[int], source: PromptSource, opening: str | None) -> tuple[list[int], PromptSource]:
+    def _with_reset_text(
+        self, tokens: list[int], source: PromptSource, opening: str | None
+    ) -> tuple[list[int], PromptSource]:
         assert self._codec is not None
         return self._codec.opened(tokens, source, opening) if opening else (tokens, source)
 
-    def _opened_width(self, longest: int, sampling: Sampling) -> int:
+    def _width_after_reset(self, longest: int, sampling: Sampling) -> int:
         """A power of two, or else the limit, so that few widths compile."""
         positions, given = self._model.network.max_positions, self._options.max_prompt_tokens
         problem = f"With what the environment's reset adds, a prompt has {longest} tokens"
@@ -168,7 +182,7 @@ class Task:
 
     def scores(self, collected: Collected) -> Scores:
         """Of the global batch, with the notes of this host's rows. A row that failed has NaN."""
-        with fail_together(), self._open:
+        with fail_together(), self._environments:
             own = self._own_scores(collected)
         # A function may log a figure on some hosts only.
         lists = map(json.loads, all_gather_texts(json.dumps([*own.figures])))

@@ -31,7 +31,7 @@ class Tool:
     def __init__(self, observation: list[int], delays: list[float]) -> None:
         self._observation, self._delays = observation, iter(delays)
 
-    def ask(self, response: list[int]) -> Future[Any]:
+    def end_turn(self, response: list[int]) -> Future[Any]:
         answer: Future[Any] = Future()
         delay = next(self._delays, None)
         threading.Timer(delay or 0, answer.set_result, [None if delay is None else len(response)]).start()

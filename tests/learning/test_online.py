@@ -239,7 +239,9 @@ def test_a_large_batchs_exact_kl_is_that_of_every_few_rows_and_its_reference_pas
     own, other = (POLICY.logits(x, y.reshape(80, -1)) for x, y in zip((PARAMS, MOVED), hidden, strict=True))
     exact = (rel_entr(softmax(own, -1), softmax(other, -1)).sum(-1).reshape(16, 5) * rollout.mask)[::3]
     assert metrics["kl_exact"] == approx(exact.sum() / rollout.mask[::3].sum() * rollout.lengths.mean(), rel=1e-3)
-    assert metrics["kl"] == approx((rollout.logprobs - logprobs_of(POLICY, MOVED, rollout)).sum(-1).mean(), abs=1e-5)
+    assert metrics["kl"] == approx(
+        float((rollout.logprobs - logprobs_of(POLICY, MOVED, rollout)).sum(-1).mean()), abs=1e-5
+    )
 
 
 def test_a_rollout_holds_a_few_bytes_a_token():

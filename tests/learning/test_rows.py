@@ -38,9 +38,9 @@ def test_masking_a_rows_tokens_keeps_its_score_and_dropping_it_does_not():
 
 def test_a_response_from_elsewhere_has_ended_if_the_caller_or_its_last_token_says_so():
     passes = Passes(POLICY, CONFIG)
-    assert_array_equal(passes.completed(GIVEN).ended, [True, False, True, False])
+    assert_array_equal(passes.with_defaults(GIVEN).ended, [True, False, True, False])
     told = Rollout.of(GIVEN.prompts, TOKENS, GIVEN.lengths, ended=[0, 0, 1, 1])
-    assert_array_equal(passes.completed(told).ended, [False, False, True, True])
+    assert_array_equal(passes.with_defaults(told).ended, [False, False, True, True])
 
 
 def test_with_dynamic_sampling_a_group_of_equal_scores_learns_nothing_from_its_lengths():

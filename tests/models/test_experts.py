@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 from rlhfjax.hub import load_policy
 from rlhfjax.models.experts import products
-from rlhfjax.models.experts.dispatch import Experts, mixture
+from rlhfjax.models.experts.dispatch import Experts, capacity_for, mixture
 from rlhfjax.models.experts.router import Choices
 from rlhfjax.models.networks.stacks import sections_of
 from rlhfjax.parallel import make_mesh

@@ -21,7 +21,7 @@ from rlhfjax.plan.programs import make_programs
 from rlhfjax.recipes import RECIPES
 from rlhfjax.reports.diagnoses import diagnose
 from rlhfjax.rewards.responses import Scores
-from rlhfjax.runs.experience import Row, Scored
+from rlhfjax.runs.scored_rows import Row, Scored
 from rlhfjax.sampling.trajectories import TokenRecord, Trajectory
 from rlhfjax.user_code import code_digest, import_function
 from tests.tiny import edit_json, read_jsonl, save_tiny_judge, write_jsonl
@@ -107,15 +107,16 @@ def test_settings_that_cannot_be_hashed_never_reach_jit(tiny_model, tmp_path, on
 
 
 def test_groups_of_equal_scores_give_way_to_the_first_that_differ():
+    written = [{"role": "assistant", "content": "\ud83d", "tool_calls": [{"a": 10**20}]}]
+
     def scored(first_token, scores):
         response = TokenRecord(*[np.ones(2, np.uint8)] * 4, None, None, None)
-        rows = [
-            Row(Trajectory([first_token + i], None, response, True), np.int64(3), None, [[0, 0.5]]) for i in range(8)
-        ]
+        rows = [Row(Trajectory([first_token + i], None, response, True), written, [[0, 0.5]]) for i in range(8)]
         return Scored(rows, Scores(np.array(scores)), 1)
 
     found = scored(0, [1, 1, 0, 1, 2, 2, 3, 3]).refilled(scored(10, [5, 5, 0, 1, 5, 5, 1, 0]), np.arange(8), 2)
     assert [row.trajectory.prompt for row in found.rows] == [[12], [13], [2], [3], [16], [17], [6], [7]]
+    assert found.rows[0].transcript == written
     assert found.token_scores(np.arange(8), 2).tolist() == [[0.5, x - 0.5] for x in (0, 1, 0, 1, 1, 0, 3, 3)]
 
 

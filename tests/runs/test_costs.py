@@ -48,7 +48,7 @@ def test_one_long_prompt_widens_only_its_steps_and_drifting_lengths_compile_noth
     widths = sorted(line["bucket"] for line in lines)
     assert widths[0] == widths[-3] < 8 and widths[-2] > 40  # each of two epochs draws it once
     assert len({line["response_length"] for line in lines}) > 4
-    names = "empty", "prefill", "admit", "decode", "measure", "train_step"
+    names = "empty", "prefill", "admit", "decode", "reference_pass", "train_step"
     assert [caplog.text.count(f"Compiling jit({name})") for name in names] == [2] * 6
 
 

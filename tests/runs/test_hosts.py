@@ -62,6 +62,7 @@ def assert_same_run(one, other, has_baseline=False):
     """The runs that resume get their held-out data only then, and so take no baseline."""
     for a, b in zip(read_jsonl(one / "metrics.jsonl"), read_jsonl(other / "metrics.jsonl"), strict=True):
         b = {name: value for name, value in b.items() if has_baseline or not name.startswith("baseline_")}
+        a, b = ({name: x for name, x in line.items() if x is not None} for line in (a, b))
         assert timeless(a) | {"bucket": 0} == approx(timeless(b) | {"bucket": 0}, rel=2e-4, abs=2e-5)
     assert_allclose(flat(load_policy(one)[1]), flat(load_policy(other)[1]), atol=2e-5)
 
@@ -88,7 +89,8 @@ def test_two_processes_save_resume_and_match_one_device(algorithm, layout, two_p
 @pytest.mark.parametrize("algorithm", ["episodes", "dapo"])
 def test_two_processes_with_few_slots_play_the_episodes_of_one_device(algorithm, two_processes, alone):
     assert_same_run(two_processes[0] / f"{algorithm}-mesh", alone(algorithm), has_baseline=True)
-    assert algorithm != "dapo" or read_jsonl(alone(algorithm) / "metrics.jsonl")[0]["sampling_rounds"] > 1
+    lines = read_jsonl(alone(algorithm) / "metrics.jsonl")
+    assert algorithm != "dapo" or any(line["reward"] != line["unfiltered_reward"] for line in lines)
 
 
 @pytest.mark.slow

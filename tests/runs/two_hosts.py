@@ -30,7 +30,7 @@ class Parity(Echo):
 
     def step(self, reply):
         observation, length = super().step(reply)
-        return observation, float(length % 8 == 0)
+        return observation, float(length % 2)
 
 
 def train(algorithm, model, judge, out, steps, **settings):
@@ -39,11 +39,11 @@ def train(algorithm, model, judge, out, steps, **settings):
     settings |= {"optimizer": "sgd", "learning_rate": 0.1, "eval_data": data if steps == 3 else None}
     if algorithm == "kto":
         return training.train_kto(training.KTOSettings(**settings))
-    options = {"reward": judge, "max_new_tokens": 5, "ppo_epochs": 2, "shortest_limit": 2}
+    options = {"reward": judge, "max_new_tokens": 5, "ppo_epochs": 2, "shortest_limit": 2, "top_k": 50}
     if algorithm in ("episodes", "dapo"):
         options = {"environment": Echo, "max_new_tokens": 12, "max_turn_tokens": 2, "ppo_epochs": 1}
     if algorithm == "dapo":  # its penalty on lengths reads the limits, which move between hosts with their rows
-        options |= {"group_size": 2, "dynamic_sampling": True, "shortest_limit": 1, "overlong_share": 0.5}
+        options |= {"group_size": 2, "dynamic_sampling": True, "shortest_limit": 1, "overlong_share": 0.5, "top_p": 0.9}
         return training.train_grpo(training.GRPOSettings(**options | settings | {"environment": Parity}))
     return training.train_ppo(training.PPOSettings(**options | settings))
 

@@ -33,7 +33,7 @@ class Tool:
     def __init__(self, delay=lambda: 0):
         self.delay = delay
 
-    def ask(self, response):
+    def end_turn(self, response):
         future = Future()
         threading.Timer(self.delay(), lambda: future.cancelled() or future.set_result(response)).start()
         return future
@@ -46,12 +46,14 @@ class Tool:
 
 @pytest.fixture(autouse=True)
 def short_reads(monkeypatch):
-    monkeypatch.setitem(scheduler.READ_SHAPES, "cpu", ((3, 2), (1, 4)))
+    monkeypatch.setitem(scheduler.EXTEND_SHAPES, "cpu", ((3, 2), (1, 4)))
 
 
-def episodes(policy, params, slots=None, mesh=None, tools=None):
+def episodes(policy, params, slots=None, mesh=None, tools=None, **options):
     requests = list(map(Request, PROMPTS, KEYS, [3] * ROWS, tools or [Tool()] * ROWS))
-    return Sampler(policy, SAMPLING, mesh, slots).sample(Weights(params), requests, WIDTH, GROUP).trajectories
+    return (
+        Sampler(policy, SAMPLING, mesh, slots, **options).sample(Weights(params), requests, WIDTH, GROUP).trajectories
+    )
 
 
 @cache
@@ -66,7 +68,7 @@ def assert_same(found, expected, atol):
 
 
 def assert_scored_as_a_plain_pass(trajectories, policy, params):
-    for prompt, _, response, _ in trajectories:
+    for prompt, _, response, *_ in trajectories:
         logits = full_logits(policy, params, [*prompt, *response.tokens], len(prompt))[len(prompt) - 1 : -1]
         expected = log_softmax(logits, -1)[np.arange(len(logits)), response.tokens]
         assert_allclose(response.logprobs, expected * response.mask, atol=2e-5)
@@ -112,9 +114,9 @@ def test_a_sequence_that_waits_gives_its_slot_to_the_next():
     asked = []
 
     class Together(Tool):
-        def ask(self, response):
+        def end_turn(self, response):
             if len(asked) == ROWS:
-                return super().ask(response)
+                return super().end_turn(response)
             asked.append((Future(), response))
             future = asked[-1][0]
             for waiting, own in asked if len(asked) == ROWS else ():
@@ -124,16 +126,15 @@ def test_a_sequence_that_waits_gives_its_slot_to_the_next():
     assert_same(episodes(*windowed_llama(), 4, tools=[Together()] * ROWS), with_a_slot_each(), atol=2e-5)
 
 
-def test_without_memory_to_swap_into_a_sequence_keeps_its_slot(monkeypatch):
-    monkeypatch.setattr(scheduler, "SWAP_SHARE", 0)
-    assert_same(episodes(*windowed_llama(), 4, tools=late()), with_a_slot_each(), atol=2e-5)
+def test_without_memory_to_swap_into_a_sequence_keeps_its_slot():
+    assert_same(episodes(*windowed_llama(), 4, tools=late(), swap_bytes=0), with_a_slot_each(), atol=2e-5)
 
 
 def test_an_error_stops_the_schedule_and_cancels_what_waits():
     never = Future()
 
     class Hangs(Tool):
-        def ask(self, response):
+        def end_turn(self, response):
             return never
 
     class Fails(Tool):
@@ -154,7 +155,7 @@ def test_single_responses_are_those_of_generate_and_each_prompt_is_computed_once
     sampler.programs.prefill = lambda *given: prefilled.append(len(given[2].tokens)) or prefill(*given)
     with as_for_long_rows():
         found = sampler.sample(Weights(params), list(map(Request, PROMPTS, KEYS, limits)), WIDTH, GROUP).trajectories
-    rollout = to_rollout(found, WIDTH, T)
+    rollout = to_rollout(found, WIDTH, T, policy.vocab_size)
     expected = generate(policy, params, KEYS, padded_prompts(PROMPTS, WIDTH).replace(limits=limits), sampling)
     for name in ("tokens", "lengths", "ended", "mask", "kept"):
         assert_array_equal(getattr(rollout, name), getattr(expected, name))
@@ -165,3 +166,26 @@ def test_single_responses_are_those_of_generate_and_each_prompt_is_computed_once
 def test_a_trajectory_is_sized_by_its_tokens():
     for trajectory in with_a_slot_each():
         assert sum(x.nbytes for x in jax.tree.leaves(trajectory.response)) == 13 * len(trajectory.response.tokens)
+
+
+def test_with_top_k_it_holds_only_the_ids_in_play():
+    policy, params = windowed_llama()
+    requests = list(map(Request, PROMPTS, KEYS, [3] * ROWS, [Tool()] * ROWS))
+    found = Sampler(policy, Sampling(max_new_tokens=T, top_k=2)).sample(Weights(params), requests, WIDTH).trajectories
+    assert all(len(x.response.kept) <= 2 * x.response.mask.sum() for x in found)
+    rollout = to_rollout(found, WIDTH, T, policy.vocab_size)
+    allowed = np.unpackbits(np.asarray(rollout.kept), -1)
+    assert_array_equal(allowed.sum(-1), 2 * rollout.mask)
+    assert_array_equal(np.take_along_axis(allowed, rollout.tokens[..., None], -1)[..., 0], rollout.mask)
+
+
+def test_a_turn_that_cannot_end_where_it_should_is_refused():
+    class Backwards(Tool):
+        def observe(self, response):
+            return Observation([5], len(response))
+
+    policy, params = windowed_llama()
+    with pytest.raises(UserError, match=f"from token 0 cannot end at {T + 1}"):
+        Sampler(policy, SAMPLING).sample(Weights(params), [Request([1], KEYS[0], T + 1)], WIDTH)
+    with pytest.raises(UserError, match="cannot end at"):
+        episodes(policy, params, tools=[Backwards()] * ROWS)

@@ -37,7 +37,7 @@ class Script:
         while going_on:
             for row in going_on:
                 tokens[row] += [*TOKENIZER.encode(next(replies[row])), 0]
-            answers = {row: requests[row].responder.ask(list(tokens[row])) for row in going_on}
+            answers = {row: requests[row].responder.end_turn(list(tokens[row])) for row in going_on}
             observations = {row: requests[row].responder.observe(x.result()) for row, x in answers.items()}
             going_on = [row for row, observation in observations.items() if observation]
             for row in going_on:

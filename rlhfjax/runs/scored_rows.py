@@ -1,5 +1,6 @@
 """A step's scored trajectories: how DAPO refills them, what the learner gets of them, and what is logged."""
 
+import json
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,20 +19,21 @@ SAMPLES_LOGGED = 8
 
 class Row(NamedTuple):
     trajectory: Trajectory
-    limit: int | None
     transcript: Messages | None
     turn_rewards: list[list[Any]]
     """The environment's for all turns but the last, each after the place of its turn's last token."""
 
 
 def _from_all_hosts(rows: dict[int, Row]) -> dict[int, Row]:
+    """A transcript travels as JSON, since a model may write numbers and characters that msgpack cannot hold."""
     fields = {
-        str(place): [list(x.response), x.prompt, x.prompt_routing, x.ended, *rest] for place, (x, *rest) in rows.items()
+        str(place): [list(x.response), [x.prompt, x.prompt_routing, None, *x[3:]], json.dumps(rest)]
+        for place, (x, *rest) in rows.items()
     }
     return {
-        int(place): Row(Trajectory(prompt, routing, TokenRecord(*response), ended), *rest)
+        int(place): Row(Trajectory(*others)._replace(response=TokenRecord(*response)), *json.loads(rest))
         for data in all_gather_bytes(msgpack_serialize(fields))
-        for place, (response, prompt, routing, ended, *rest) in msgpack_restore(data).items()
+        for place, (response, others, rest) in msgpack_restore(data).items()
     }
 
 
@@ -44,12 +46,10 @@ class Scored(NamedTuple):
 
     @classmethod
     def of(cls, collected: Collected, scores: Scores) -> "Scored":
-        rows, limits = [], collected.batch.limits
-        for i, trajectory in enumerate(collected.trajectories):
-            rows.append(Row(trajectory, None if limits is None else limits[i], None, []))
+        rows = [Row(trajectory, None, []) for trajectory in collected.trajectories]
         for i, x in enumerate(collected.episodes):
             rewards = [[end - 1, reward] for (_, end), reward in zip(x.spans[:-1], x.episode.rewards, strict=False)]
-            rows[i] = rows[i]._replace(transcript=x.transcript(), turn_rewards=rewards)
+            rows[i] = Row(rows[i].trajectory, x.transcript(), rewards)
         return cls(rows, scores, collected.batch.width)
 
     def token_scores(self, own: np.ndarray, max_new_tokens: int) -> np.ndarray:
