@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 import jax
 
-from rlhfjax.cli.allocator import restart_with_huge_pages, tune_allocator
+from rlhfjax.cli.allocator import restart_with_tunables, tune_allocator
 from rlhfjax.cli.threads import add_threads_for_cpu_devices
 from rlhfjax.errors import UserError
 
@@ -33,7 +33,7 @@ USAGE = "usage: rlhfjax COMMAND [--help]\n\n" + "\n".join(f"  {name:10}{text}" f
 
 def start() -> int:
     """As the program of a process of its own."""
-    restart_with_huge_pages()
+    restart_with_tunables()
     return main()
 
 

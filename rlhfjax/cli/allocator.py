@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
-HUGE_PAGES = "glibc.malloc.hugetlb"
+TUNABLES = "glibc.malloc.arena_max=1:glibc.malloc.hugetlb=1"
 
 
 def _glibc(function: str, *arguments: int) -> None:
@@ -30,23 +30,20 @@ def _computes_on_cpu() -> bool:
     return jax.config.values["jax_platforms"] == "cpu" or not (find_spec("libtpu") or find_spec("jax_plugins"))
 
 
-def restart_with_huge_pages() -> None:
-    """XLA maps a program's largest buffers anew at each call, and small pages make that an eighth of a CPU's step.
+def restart_with_tunables() -> None:
+    """XLA's threads would map a program's largest buffers anew at each call. With one arena for all, they keep them.
 
-    glibc reads the setting only as a process starts, so the same command replaces this one.
+    glibc reads its tunables only as a process starts, so the same command replaces this one. A user's own stand.
     """
-    tunables = os.environ.get("GLIBC_TUNABLES", "")
-    if HUGE_PAGES not in tunables and platform.libc_ver()[0] == "glibc" and _computes_on_cpu():
-        tunables = ":".join(filter(None, (tunables, f"{HUGE_PAGES}=1")))
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": tunables})
+    if "GLIBC_TUNABLES" not in os.environ and platform.libc_ver()[0] == "glibc" and _computes_on_cpu():
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": TUNABLES})
 
 
 @cache
 def tune_allocator() -> None:
     """Keeps the memory that a step frees, and returns the memory that a compilation frees. glibc does the opposite.
 
-    A step on a CPU would otherwise spend its time in page faults, on memory that it had a moment before. JAX's own
-    threads still return their largest blocks: one arena for all threads would keep those too, and take far more memory.
+    A step on a CPU would otherwise spend its time in page faults, on memory that it had a moment before.
     """
     jax.monitoring.register_event_duration_secs_listener(_release_after_compiling)
     if _computes_on_cpu():

@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rlhfjax.cli.allocator import restart_with_huge_pages, tune_allocator
+from rlhfjax.cli.allocator import restart_with_tunables, tune_allocator
 from rlhfjax.hub import load_policy
 from rlhfjax.sampling import Observation, Request, Sampler, Sampling, Weights
 from rlhfjax.training import enable_compilation_cache
@@ -92,5 +92,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    restart_with_huge_pages()
+    restart_with_tunables()
     main()

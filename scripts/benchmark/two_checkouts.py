@@ -59,10 +59,11 @@ def main() -> None:
                 process.kill()
         if any(process.returncode for process in processes.values()):
             sys.exit("A run failed. Its output is above.")
-        this, other = (warm_steps(read_log(out / METRICS)) for out in checkouts)
+        # The first warm step's clock runs on while its process waits for the other to compile.
+        this, other = (warm_steps(read_log(out / METRICS))[1:] for out in checkouts)
 
     def ratio(name: str) -> float:
-        return round(statistics.mean(x[name] for x in this) / statistics.mean(x[name] for x in other), 3)
+        return round(statistics.median(x[name] / y[name] for x, y in zip(this, other, strict=True)), 3)
 
     names = [name for name in this[0] if name.endswith(("_seconds", "_per_second")) and name in other[0]]
     print(json.dumps({"workload": arguments.workload} | {f"{name}_ratio": ratio(name) for name in names}))
