@@ -65,10 +65,12 @@ def main() -> None:
     texts = random.integers(1, model.network.vocab_size, (rows, PROMPT + LONG_OBSERVATION)).tolist()
     keys = np.asarray(jax.random.split(jax.random.PRNGKey(0), rows))
 
-    def case(width: int, response: int, first_turn: int, tool: Callable[[int], Tool | None]) -> Callable[[], object]:
+    def case(
+        width: int, response: int, first_turn: int, tool: Callable[[int], Tool | None], count: int = rows
+    ) -> Callable[[], object]:
         sampler = Sampler(model.network, Sampling(max_new_tokens=response, ignore_eos=True), slots=arguments.slots)
         return lambda: sampler.sample(
-            Weights(params), [Request(texts[i][:width], keys[i], first_turn, tool(i)) for i in range(rows)], width
+            Weights(params), [Request(texts[i][:width], keys[i], first_turn, tool(i)) for i in range(count)], width
         )
 
     if arguments.comparison == "observation":
@@ -81,13 +83,18 @@ def main() -> None:
     else:
         delays = [random.uniform(0, LONGEST_DELAY, i % MOST_TURNS) for i in range(rows)]
 
-        def with_delays(scale: float) -> Callable[[], object]:
+        def episodes(waits: list[Any]) -> Callable[[], object]:
             longest = MOST_TURNS * (TURN + SHORT_OBSERVATION)
-            return case(PROMPT, longest, TURN, lambda i: Tool(texts[i][:SHORT_OBSERVATION], list(scale * delays[i])))
+            return case(PROMPT, longest, TURN, lambda i: Tool(texts[i][:SHORT_OBSERVATION], list(waits[i])), len(waits))
 
-        found = best_seconds({"instant_tools": with_delays(0), "slow_tools": with_delays(1)}, arguments.rounds)
-        found["longest_wait_s"] = max(map(sum, delays))
-        found["ratio"] = found["slow_tools_s"] / max(found["instant_tools_s"], found["longest_wait_s"])
+        slowest = max(delays, key=sum)
+        cases = {
+            "computing": episodes([0 * own for own in delays]),
+            "slowest_episode": episodes([slowest]),
+            "sampling": episodes(delays),
+        }
+        found = best_seconds(cases, arguments.rounds) | {"longest_wait_s": sum(slowest)}
+        found["ratio"] = found["sampling_s"] / max(found["computing_s"], found["slowest_episode_s"])
     print(json.dumps({name: round(value, 2) for name, value in found.items()}))
 
 
