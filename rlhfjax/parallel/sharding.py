@@ -136,10 +136,13 @@ def tensor_size() -> int:
     return mesh.shape["tensor"] if "tensor" in mesh.auto_axes else 1
 
 
+def target_device() -> Any:
+    """What the step is compiled for, which need not be what this machine has. With no mesh, it is JAX's default."""
+    return jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]
+
+
 def platform() -> str:
-    """What the step is compiled for, which need not be what this machine has."""
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    return "tpu" if device is not None and device.device_kind.startswith("TPU") else jax.default_backend()
+    return str(target_device().platform)
 
 
 def constrain(x: jax.Array, *last_axes: str | None) -> jax.Array:
