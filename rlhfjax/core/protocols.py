@@ -95,7 +95,9 @@ class PackedFunction:
 
     function: Callable[..., jax.Array]
     ignores_padding: Callable[[int], bool] = lambda width: False
-    """Whether, for rows of that width, not even attention spends anything on padding."""
+    """Whether, for rows of that width, not even attention spends anything on those that are empty."""
+    narrowed: Callable[[Params], Params] = lambda params: params
+    """Any part of the weights, with the matrices in the type that it and `logits` multiply in, for many calls."""
     router: Router | None = None
     routed: Any = None
     """With a `router`: the same function, which returns a `RouterUsage` too. A `hidden` may be given `replay=`."""
@@ -106,6 +108,10 @@ class PackedFunction:
 
 def router_of(function: Any) -> Router | None:
     return function.router if isinstance(function, PackedFunction) else None
+
+
+def narrowed_for(function: Any, params: Params) -> Params:
+    return function.narrowed(params) if isinstance(function, PackedFunction) and params is not None else params
 
 
 class HiddenFunction(Protocol):

@@ -2,16 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import checkify
 from jax.typing import ArrayLike
 
 from rlhfjax.core._inputs import as_float, as_mask, assert_scalars
 
 TABLE_ROWS = 256
+SOFTMAX_STATISTICS = "softmax statistics"
+"""The name under which a remat policy finds each token's largest logit and partition."""
 
 
 def policy_logits(
@@ -24,7 +28,7 @@ def policy_logits(
     is_allowed = as_mask(allowed, logits.shape, "allowed")
     real = as_mask(mask, logits.shape[:-1])[..., None]
     logits = jnp.where(real, jnp.where(is_allowed, logits, -jnp.inf), 0)
-    largest = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    largest = checkpoint_name(jax.lax.stop_gradient(logits.max(-1, keepdims=True)), SOFTMAX_STATISTICS)
     checkify.debug_check(jnp.all(jnp.isfinite(largest)), "logits must not be NaN, and must leave an allowed token")
 
     # Shift before dividing: GPT-2's logits lie near -100, and a low temperature would magnify their rounding.
@@ -39,7 +43,7 @@ def policy_logits(
 
 def log_partition(logits: jax.Array) -> jax.Array:
     """logsumexp of `policy_logits`, which need no further shift."""
-    return jnp.log(jnp.exp(logits).sum(-1))
+    return jnp.log(checkpoint_name(jnp.exp(logits).sum(-1), SOFTMAX_STATISTICS))
 
 
 def entropy_of(logits: jax.Array) -> jax.Array:
@@ -70,23 +74,35 @@ def _token_logit(logits: jax.Array, tokens: jax.Array) -> jax.Array:
 _token_logit.defjvps(lambda tangents, _, __, tokens: _selected(tangents, tokens), None)
 
 
-def _logprob(logits: jax.Array, tokens: jax.Array) -> jax.Array:
-    return _token_logit(logits, tokens) - log_partition(logits)
+def _column_sums(*tables: jax.Array) -> Any:
+    """A GPU reads what they are made from only once if they are one reduction. That does not vectorise on a CPU."""
+
+    def together(*tables: jax.Array) -> Any:
+        zeros = tuple(jnp.zeros((), x.dtype) for x in tables)
+        return jax.lax.reduce(tables, zeros, partial(jax.tree.map, jnp.add), (tables[0].ndim - 2,))
+
+    return jax.lax.platform_dependent(*tables, cuda=together, default=lambda *tables: tuple(x.sum(-2) for x in tables))
 
 
-def _draw(key: jax.Array, logits: jax.Array) -> jax.Array:
-    """From `policy_logits`. A large vocabulary is a table: drawing a column and then a row needs far less noise.
+def _draw(key: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A large vocabulary is a table: drawing a column and then a row needs far less noise, and one pass over it.
 
     Inverting the cumulative sum would need less still, but there rounding in any likelier token changes the result.
     """
     *batch, size = logits.shape
     if size <= 4 * TABLE_ROWS:
-        return jax.random.categorical(key, logits)
+        tokens = jax.random.categorical(key, logits)
+        return tokens, _token_logit(logits, tokens) - log_partition(logits), entropy_of(logits)
     padded = jnp.pad(logits, [(0, 0)] * len(batch) + [(0, -size % TABLE_ROWS)], constant_values=-jnp.inf)
     table, (column_key, row_key) = padded.reshape(*batch, TABLE_ROWS, -1), jax.random.split(key)
-    column = jax.random.categorical(column_key, jnp.log(jnp.exp(table).sum(-2)))
-    row = jax.random.categorical(row_key, jnp.take_along_axis(table, column[..., None, None], -1)[..., 0])
-    return row * table.shape[-1] + column
+    weights = jnp.exp(table)
+    masses, moments = _column_sums(weights, weights * jnp.where(weights > 0, table, 0))
+    column, total = jax.random.categorical(column_key, jnp.log(masses)), masses.sum(-1)
+    ids = jnp.arange(TABLE_ROWS) * table.shape[-1] + column[..., None]
+    candidates = jnp.take_along_axis(logits, ids, -1, mode="fill", fill_value=-jnp.inf)
+    row = jax.random.categorical(row_key, candidates)
+    logprobs = _selected(candidates, row) - jnp.log(total)
+    return row * table.shape[-1] + column, logprobs, jnp.log(total) - moments.sum(-1) / total
 
 
 @jax.jit
@@ -122,7 +138,8 @@ def token_logprobs(
     tokens = jnp.where(mask, tokens, 0).astype(int)
     known = (tokens >= 0) & (tokens < logits.shape[-1])
     checkify.debug_check(jnp.all(known), "token ids must lie in the vocabulary")
-    logprobs = _logprob(policy_logits(logits, temperature, allowed, mask), tokens)
+    logits = policy_logits(logits, temperature, allowed, mask)
+    logprobs = _token_logit(logits, tokens) - log_partition(logits)
     return jnp.where(mask, jnp.where(known, logprobs, jnp.nan), 0)
 
 
@@ -162,13 +179,14 @@ def allowed_tokens(
     )
 
 
-def truncate(logits: jax.Array, top_k: int, top_p: ArrayLike | None) -> jax.Array:
+def truncate(logits: jax.Array, top_k: int, top_p: ArrayLike | None, bits_a_pass: int = 1) -> jax.Array:
     """`allowed_tokens` of `policy_logits`, with top-p switched off while tracing if it is None."""
+    largest_whole = partial(_largest_whole, bits_a_pass)
     kept, whole = logits > -jnp.inf, jnp.dtype(f"int{8 * logits.dtype.itemsize}")
     # Floats that are not negative are ordered as their bits are.
     if 0 < top_k < logits.shape[-1]:
         ranks = jnp.iinfo(whole).max - jnp.abs(logits).view(whole)
-        kept &= ranks >= _largest_whole(lambda floor: (ranks >= floor).sum(-1, keepdims=True) >= top_k, ranks)
+        kept &= ranks >= largest_whole(lambda floor: (ranks >= floor).sum(-1, keepdims=True) >= top_k, ranks)
     if top_p is None:
         return kept
     probs = jnp.where(kept, jnp.exp(logits), 0)
@@ -178,18 +196,19 @@ def truncate(logits: jax.Array, top_k: int, top_p: ArrayLike | None) -> jax.Arra
         return jnp.where(probs.view(whole) >= floor, probs, 0).sum(-1, keepdims=True) >= mass
 
     is_likeliest = logits == 0  # it stays whatever the mass
-    return kept & (is_likeliest | (probs.view(whole) >= _largest_whole(holds_the_mass, probs.view(whole))))
+    return kept & (is_likeliest | (probs.view(whole) >= largest_whole(holds_the_mass, probs.view(whole))))
 
 
-def _largest_whole(holds: Callable[[jax.Array], jax.Array], like: jax.Array) -> jax.Array:
-    """`[..., 1]`: the largest integer that `holds`, if all below it do. Found a bit at a time, so it needs no sort."""
-    bits = 8 * like.dtype.itemsize - 1
+def _largest_whole(bits: int, holds: Callable[[jax.Array], jax.Array], like: jax.Array) -> jax.Array:
+    """`[..., 1]`: the largest integer that `holds`, if all below it do. Found some `bits` at a time, with no sort."""
+    turns, largest = -(-(8 * like.dtype.itemsize - 1) // bits), jnp.iinfo(like.dtype).max
 
-    def with_next_bit(turn: jax.Array, found: jax.Array) -> jax.Array:
-        trial = found | jnp.left_shift(like.dtype.type(1), bits - 1 - turn.astype(like.dtype))
-        return jnp.where(holds(trial), trial, found)
+    def with_next_bits(turn: jax.Array, found: jax.Array) -> jax.Array:
+        shift = (bits * (turns - 1 - turn)).astype(like.dtype)
+        passed = [holds(found | digit << shift) & (digit <= largest >> shift) for digit in range(1, 2**bits)]
+        return found | jnp.sum(jnp.stack(passed), 0, like.dtype) << shift
 
-    return jax.lax.fori_loop(0, bits, with_next_bit, jnp.zeros_like(like[..., :1]))
+    return jax.lax.fori_loop(0, turns, with_next_bits, jnp.zeros_like(like[..., :1]))
 
 
 @partial(jax.jit, static_argnames="top_k")
@@ -222,16 +241,15 @@ def sample_tokens(
     (1, 0.0)
     """
     allowed = allowed_tokens(logits, temperature=temperature, top_k=top_k, top_p=top_p, allowed=allowed)
-    return draw_tokens(key, policy_logits(logits, temperature, allowed))
+    return draw_tokens(key, policy_logits(logits, temperature, allowed))[:2]
 
 
-def draw_tokens(key: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`sample_tokens` of `policy_logits`."""
+def draw_tokens(key: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`sample_tokens` of `policy_logits`, and their entropy."""
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
     chex.assert_shape(key, logits.shape[:-1][: key.ndim], custom_message="one key, or one per row")
     draw = _draw
     for _ in range(key.ndim):
         draw = jax.vmap(draw)
-    tokens = draw(key, logits)
-    return tokens, _logprob(logits, tokens)
+    return draw(key, logits)

@@ -22,7 +22,7 @@ from rlhfjax.learning.packing import Pack, PackPlan, fold_packs, read_tokens
 from rlhfjax.learning.passes import Passes
 from rlhfjax.learning.rollouts import PerToken, Rollout
 from rlhfjax.learning.state import Frozen, Metrics, OnlineState, named_apart
-from rlhfjax.learning.update import Objective, add_gradient, apply_gradient, summed_gradient
+from rlhfjax.learning.update import Narrowed, Objective, add_gradient, apply_gradient, summed_gradient
 from rlhfjax.models.experts.router import RouterUsage, count_choices
 from rlhfjax.parallel.batch_axis import device_count, row_count
 from rlhfjax.parallel.shards import take_rows
@@ -149,6 +149,7 @@ class Epochs:
     ) -> tuple[Params, Any]:
         """One device's gradient; its tokens' new logprobs and values, and any `RouterUsage` as one row."""
         small = experience.replace(rollout=experience.rollout.replace(kept=None, routing=None), balance_slopes=None)
+        weights, bases = Narrowed.of(self.passes.narrowed, params), self.passes.narrowed_frozen(bases)
 
         def objective(pack: Pack, params: Params) -> tuple[Objective, PerToken, RouterUsage | None]:
             new, usage = self.passes.forward(params, bases, pack)
@@ -156,7 +157,7 @@ class Epochs:
 
         def add_pack(pack: Pack, so_far: Any) -> Any:
             total, (rows, used) = so_far
-            total, (new, usage) = add_gradient(total, partial(objective, pack), params, experience.balance_slopes)
+            total, (new, usage) = add_gradient(total, partial(objective, pack), weights, experience.balance_slopes)
             return total, (pack.into_rows(rows, new), optax.tree.add(used, usage))
 
         total = None if plan.is_single else optax.tree.zeros_like(params)  # no second copy, if it can be helped

@@ -9,11 +9,12 @@ import jax
 import optax
 from flax import struct
 
-from rlhfjax.core.protocols import PackedFunction, Params, Policy, SharedBudget
+from rlhfjax.core.protocols import PackedFunction, Params, Policy, SharedBudget, narrowed_for
 from rlhfjax.errors import require
 from rlhfjax.learning.balance import balanced_router, slopes_for_rows, summed, with_balance
 from rlhfjax.learning.state import Frozen, Metrics, TrainState, initial_fields
 from rlhfjax.learning.update import (
+    Narrowed,
     Objective,
     UpdateConfig,
     add_gradient,
@@ -108,7 +109,7 @@ def _scan_microbatches(function: Callable[[Any, Rows], tuple[Any, Rows]], start:
 def make_offline(
     method: Method, optimizer: optax.GradientTransformation, config: UpdateConfig, axis_name: str | None
 ) -> OfflineAlgorithm:
-    router = balanced_router(method.network, config)
+    router, narrow = balanced_router(method.network, config), partial(narrowed_for, method.network)
 
     def outputs_of(params: Params, batch: Batch) -> jax.Array:
         return method.forward(params, batch)[0]
@@ -118,6 +119,7 @@ def make_offline(
 
     def each_microbatch(function: Callable[[Params, Batch], Any], params: Params, batch: Batch) -> Any:
         def on_shard(params: Params, rows: Batch) -> Any:
+            params = narrow(params)
             return _scan_microbatches(lambda _, part: (None, function(params, part)), None, rows, size)[1]
 
         size = microbatch(batch)
@@ -128,10 +130,11 @@ def make_offline(
             outputs, usage = method.forward(overlay(base, params["model"]), batch)
             return method.objective(outputs, constants, None), outputs, usage
 
+        weights, base = Narrowed.of(lambda params: {"model": narrow(params["model"])}, params), narrow(base)
         # A single microbatch needs no second copy of the gradient to sum into.
         start = None if size == row_count(rows) else optax.tree.zeros_like(params)
         return _scan_microbatches(
-            lambda total, part: add_gradient(total, partial(objective, *part[:2]), params, part[2]), start, rows, size
+            lambda total, part: add_gradient(total, partial(objective, *part[:2]), weights, part[2]), start, rows, size
         )
 
     def balance_slopes(weights: Params, batch: Batch, constants: PerRow) -> jax.Array | None:

@@ -24,6 +24,9 @@ Carry = TypeVar("Carry")
 
 MOST_TOKENS = {"cpu": 2304, "tpu": 10240, "gpu": 10240}
 """In a pack, unless one row is longer. More would take memory and be no faster."""
+FEWEST_LARGER_PACKS = 16
+"""On a GPU each pack copies the weights and adds a whole gradient, but the last is half empty. So a batch that makes at
+least this many may have them up to twice as large."""
 CPU_SIZES = (0.3, 0.55, 0.75, 0.9, 1.0)
 """A CPU's batch is only a few packs, so they come in these shares of the largest, and each takes the least it fits."""
 SHORTEST_SIZED = 33
@@ -59,11 +62,14 @@ def plan_packs(policy: Policy, rows: int, prompt: int, response: int, group: int
         count = min(microbatch or rows, rows)
         padded = PackShape(count, count * width, count * response, count * response)
         return PackPlan((padded,), -(-rows // count), count, count == rows)
-    group, capacity = math.gcd(group, rows), min((microbatch or rows) * width, max(MOST_TOKENS[platform()], width))
+    group, most = math.gcd(group, rows), MOST_TOKENS[platform()]
 
     def full_tokens(count: int) -> int:
         return -(-count // group) * prompt + count * (response - 1)
 
+    if platform() == "gpu":
+        most = min(max(full_tokens(rows) // FEWEST_LARGER_PACKS, most), 2 * most)
+    capacity = min((microbatch or rows) * width, max(most, width))
     fitting = [n for n in range(1, rows + 1) if (n % group == 0 or group % n == 0) and full_tokens(n) <= capacity]
     most_packs = -(-rows // fitting[-1])
     full_rows = next(count for count in fitting if -(-rows // count) == most_packs)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from rlhfjax import core
-from rlhfjax.core.protocols import PackedFunction, Params, Policy
+from rlhfjax.core.protocols import PackedFunction, Params, Policy, narrowed_for
 from rlhfjax.core.values import head_values
 from rlhfjax.learning.config import OnlineConfig
 from rlhfjax.learning.packing import Pack, PackPlan, fold_packs, plan_packs
@@ -55,6 +55,18 @@ class Passes:
             return is_ours, is_ours and network.hidden.ignores_padding(width)
 
         return min(filter(None, (self.policy, self.reference, self.critic)), key=packs)
+
+    def narrowed(self, params: Params) -> Params:
+        """Of `TrainState.params`. See `PackedFunction.narrowed`."""
+        networks = {"model": self.policy, "critic": self.critic}
+        return {name: narrowed_for(networks[name].hidden, x) if networks.get(name) else x for name, x in params.items()}
+
+    def narrowed_frozen(self, frozen: Frozen) -> Frozen:
+        return Frozen(
+            narrowed_for((self.reference or self.policy).hidden, frozen.reference),
+            narrowed_for(self.policy.hidden, frozen.base),
+            narrowed_for(self.critic and self.critic.hidden, frozen.critic_base),
+        )
 
     def plan(self, prompt: int, response: int, rows: int, is_whole_batch: bool, stride: int = 1) -> PackPlan:
         """For passes over that many rows of the global batch, or over one in `stride` of them."""
@@ -164,8 +176,9 @@ class Passes:
 
         def on_shard(weights: tuple[Params, Frozen], rows: tuple[Rollout, jax.Array]) -> PerToken:
             def add_pack(pack: Pack, so_far: PerToken) -> PerToken:
-                return pack.into_rows(so_far, on_pack(*weights, pack))
+                return pack.into_rows(so_far, on_pack(params, frozen, pack))
 
+            params, frozen = self.narrowed(weights[0]), self.narrowed_frozen(weights[1])
             empty = dict.fromkeys(names, jnp.zeros_like(rows[0].logprobs))
             return fold_packs(add_pack, empty, *rows, plan)
 

@@ -12,6 +12,7 @@ from rlhfjax.core.protocols import Params
 from rlhfjax.errors import require_not_negative, require_positive
 from rlhfjax.learning.state import Metrics, TrainState
 from rlhfjax.parallel.batch_axis import check_split, device_count
+from rlhfjax.parallel.sharding import platform
 from rlhfjax.parallel.shards import Rows, gradient_by_shard, shard_count
 
 State = TypeVar("State", bound=TrainState)
@@ -45,8 +46,20 @@ def own_microbatch(rows: int, config: UpdateConfig, axis_name: str | None) -> in
     return (config.microbatch_size or rows) // shards
 
 
+class Narrowed(NamedTuple):
+    """Weights that were narrowed once for all the parts of a batch."""
+
+    params: Params
+    widened: Callable[[Params], tuple[Params]]
+    """From their gradient to that of the weights that are trained."""
+
+    @classmethod
+    def of(cls, narrow: Callable[[Params], Params], params: Params) -> "Narrowed":
+        return cls(*jax.vjp(narrow, params))
+
+
 def add_gradient(
-    total: Params | None, part: Callable[[Params], tuple[Objective, Any, Any]], params: Params, slopes: Any
+    total: Params | None, part: Callable[[Params], tuple[Objective, Any, Any]], weights: Narrowed, slopes: Any
 ) -> Any:
     """Adds the gradient of one part's loss * weight to `total`, if there is one. Returns it with the part's outputs.
 
@@ -59,7 +72,8 @@ def add_gradient(
         aux_loss = 0 if slopes is None else (slopes[0] * usage.probabilities).sum()
         return loss * weight + aux_loss, (outputs, jax.tree.map(lambda x: x[None], usage))
 
-    grads, outputs = jax.grad(summed_loss, has_aux=True)(params)
+    grads, outputs = jax.grad(summed_loss, has_aux=True)(weights.params)
+    (grads,) = weights.widened(grads)
     return grads if total is None else optax.tree.add(total, grads), outputs
 
 
@@ -99,6 +113,9 @@ def apply_gradient(
         return state.replace(params=params, opt_state=opt_state, updates=state.updates + 1)
 
     applied = wanted & (objective.weight > 0) & jnp.isfinite(objective.loss) & jnp.isfinite(norm)
-    # A cond updates in place; selecting between old and new arrays would keep copies of Adam's moments.
-    state = jax.lax.cond(applied, update, lambda state: state, state)
+    # Each way updates in place on its platform, where the other would keep copies of Adam's moments.
+    if platform() == "gpu":
+        state = optax.tree.where(applied, update(state), state)
+    else:
+        state = jax.lax.cond(applied, update, lambda state: state, state)
     return state, {"loss": objective.loss, "grad_norm": norm, "skipped": (~applied).astype(int), **objective.metrics}

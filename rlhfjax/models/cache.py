@@ -1,7 +1,8 @@
 """The KV cache. A prompt is stored once for all the rows that continue it, and each row has a length of its own."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,11 @@ SMALLEST_BLOCK = 64
 def columns_per_read(columns: int, column_bytes: float, width: int) -> int:
     """The columns that decoding reads at a time, of a layer's keys and values in a model of that `width`.
 
-    On an accelerator each turn of the loop has a fixed cost, so a block grows while the half of it that is read in
-    vain stays below about a twelfth of the layer's weights.
+    On a TPU each turn of the loop has a fixed cost, so a block grows while the half of it that is read in vain stays
+    below about a twelfth of the layer's weights. A GPU has no loop, since it would wait for the host at each turn.
     """
-    block = min(SMALLEST_BLOCK, columns)
-    while platform() != "cpu" and columns % (2 * block) == 0 and 2 * block * column_bytes <= 4 * width**2:
+    block = columns if platform() == "gpu" else min(SMALLEST_BLOCK, columns)
+    while platform() == "tpu" and columns % (2 * block) == 0 and 2 * block * column_bytes <= 4 * width**2:
         block *= 2
     return block
 
@@ -29,17 +30,15 @@ def whole_blocks(columns: int) -> int:
     return columns if columns <= SMALLEST_BLOCK else columns + -columns % SMALLEST_BLOCK
 
 
-def _pad_columns(keys_values: KeysValues, before: int, after: int) -> KeysValues:
-    return jax.tree.map(
-        lambda x: constrain(jnp.pad(x, [(0, 0)] * 3 + [(before, after), (0, 0)]), "heads", None, None), keys_values
-    )
+def _by_head(tree: Any) -> Any:
+    return jax.tree.map(lambda x: constrain(x, "heads", None, None), tree)
 
 
-class LayerStack(NamedTuple):
-    """The keys and values of layers of one kind, each `[layers, prompts or rows, heads, columns, head size]`."""
+class LayerCache(NamedTuple):
+    """Keys and values, each `[prompts or rows, heads, columns, head size]`. The columns in use come first."""
 
     prompt: KeysValues
-    """Left-padded. With a sliding window, only as much of its end as that."""
+    """From its last token backwards. With a sliding window, only as many as that."""
     response: KeysValues
     """Token t lies in column t modulo the columns, so layers with a sliding window need hold no more than that."""
 
@@ -47,7 +46,7 @@ class LayerStack(NamedTuple):
 class KVCache(struct.PyTreeNode):
     """A `protocols.Cache` of keys and values."""
 
-    stacks: tuple[LayerStack, ...]
+    layers: tuple[LayerCache, ...]
     prompt_lengths: jax.Array
     """`[prompts]`."""
     lengths: jax.Array
@@ -62,22 +61,26 @@ class KVCache(struct.PyTreeNode):
         prompts: Sequence[KeysValues],
         mask: jax.Array,
         more_tokens: int,
-        windows: Sequence[int | None] = (None,),
-        first: KeysValues | None = None,
+        windows: Sequence[int | None],
+        first: Sequence[KeysValues] | None = None,
     ) -> Self:
-        """From each stack's prompts, with columns for `more_tokens`. A decoder's start token is `first`."""
+        """From each layer's left-padded prompts, with columns for `more_tokens`. A decoder's start token is `first`."""
         stored = 0 if first is None else 1
 
-        def stack(prompt: KeysValues, window: int | None) -> LayerStack:
-            width, columns = (min(size, window or size) for size in (mask.shape[1], stored + more_tokens))
-            prompt = jax.tree.map(lambda x: x[..., -width:, :], prompt)
-            response = first or jax.tree.map(lambda x: x[..., :0, :], prompt)
-            return LayerStack(
-                _pad_columns(prompt, whole_blocks(width) - width, 0),
-                _pad_columns(response, 0, whole_blocks(columns) - stored),
-            )
+        def fitted(keys_values: KeysValues, tokens: int, window: int | None) -> KeysValues:
+            kept = min(tokens, window or tokens)
+            padding = [(0, 0), (0, 0), (0, whole_blocks(kept) - min(kept, keys_values[0].shape[2])), (0, 0)]
+            return jax.tree.map(lambda x: jnp.pad(x[:, :, ::-1][:, :, :kept], padding), keys_values)
 
-        return cls(tuple(map(stack, prompts, windows)), mask.sum(-1), jnp.full(len(mask), stored, int))
+        responses = first or jax.tree.map(lambda x: x[:, :, :0], prompts)
+        layers = tuple(
+            LayerCache(fitted(prompt, mask.shape[1], window), fitted(response, stored + more_tokens, window))
+            for prompt, response, window in zip(prompts, responses, windows, strict=True)
+        )
+        return cls(_by_head(layers), mask.sum(-1), jnp.full(len(mask), stored, int))
+
+    def of_layer(self, layer: int) -> Self:
+        return self.replace(layers=(self.layers[layer],))
 
     @property
     def prompt_of_row(self) -> jax.Array:
@@ -88,28 +91,21 @@ class KVCache(struct.PyTreeNode):
         first = self.prompt_lengths.at[self.prompt_of_row].get(mode="clip") + self.lengths
         return jnp.where(mask, first[:, None] + jnp.arange(mask.shape[1]), 0).ravel()
 
-    def extended(self, counts: jax.Array, *new: KeysValues) -> Self:
-        """With more tokens, written in place. `new` is `[layers, rows * width, heads, head size]` for each stack."""
+    def extended(self, counts: jax.Array, new: Sequence[KeysValues]) -> Self:
+        """With more tokens, written in place. `new` is `[rows * width, heads, head size]` for each layer."""
 
         def written(stored: jax.Array, tokens: jax.Array) -> jax.Array:
-            tokens, capacity = tokens.reshape(len(tokens), len(counts), -1, *tokens.shape[2:]), stored.shape[-2]
-            layers, rows, offsets, heads = jnp.indices(tokens.shape[:4], sparse=True)
+            tokens, capacity = tokens.reshape(len(counts), -1, *tokens.shape[1:]), stored.shape[2]
+            rows, offsets, heads = jnp.indices(tokens.shape[:3], sparse=True)
             stays = (offsets < counts[rows]) & (offsets >= counts[rows] - capacity)
             columns = jnp.where(stays, (self.lengths[rows] + offsets) % capacity, capacity + offsets)
-            return stored.at[layers, rows, heads, columns].set(tokens, unique_indices=True, mode="drop")
+            return stored.at[rows, heads, columns].set(tokens, unique_indices=True, mode="drop")
 
-        stacks = (
-            s._replace(response=jax.tree.map(written, s.response, x)) for s, x in zip(self.stacks, new, strict=True)
-        )
-        return self.replace(stacks=tuple(stacks), lengths=self.lengths + counts)
+        return self._changed("response", written, list(new)).replace(lengths=self.lengths + counts)
 
     def emptied(self, slots: int, prompts: int, group: int) -> Self:
-        def zeros(keys_values: KeysValues, count: int) -> KeysValues:
-            empty = jax.tree.map(lambda x: jnp.zeros((x.shape[0], count, *x.shape[2:]), x.dtype), keys_values)
-            return _pad_columns(empty, 0, 0)
-
-        return self.replace(
-            stacks=tuple(LayerStack(zeros(s.prompt, prompts), zeros(s.response, slots)) for s in self.stacks),
+        cache = self._changed("prompt", lambda x: jnp.zeros((prompts, *x.shape[1:]), x.dtype))
+        return cache._changed("response", lambda x: jnp.zeros((slots, *x.shape[1:]), x.dtype)).replace(
             prompt_lengths=jnp.zeros(prompts, int),
             lengths=jnp.zeros(slots, int),
             seats=None if slots == prompts * group else jnp.zeros(slots, int),
@@ -117,36 +113,29 @@ class KVCache(struct.PyTreeNode):
         )
 
     def take(self, rows: jax.Array, *, shares_prompts: bool = False) -> Self:
-        def taken(keys_values: KeysValues, indices: jax.Array) -> KeysValues:
-            return _pad_columns(jax.tree.map(lambda x: x.at[:, indices].get(mode="clip"), keys_values), 0, 0)
-
         rows = jnp.minimum(rows, len(self.lengths) - 1)
-        stacks, lengths = [s._replace(response=taken(s.response, rows)) for s in self.stacks], self.lengths[rows]
+        cache = self._changed("response", lambda x: x.at[rows].get(mode="clip")).replace(lengths=self.lengths[rows])
         if shares_prompts and self.group > 1:
-            seats = rows if self.seats is None else self.seats[rows]
-            return self.replace(stacks=tuple(stacks), lengths=lengths, seats=seats)
+            return cache.replace(seats=rows if self.seats is None else self.seats[rows])
         prompts = self.prompt_of_row[rows]
-        stacks = [s._replace(prompt=taken(s.prompt, prompts)) for s in stacks]
-        return type(self)(tuple(stacks), self.prompt_lengths[prompts], lengths)
+        cache = cache._changed("prompt", lambda x: x.at[prompts].get(mode="clip"))
+        return cache.replace(prompt_lengths=self.prompt_lengths[prompts], seats=None, group=1)
 
     def put(self, other: Self, rows: jax.Array, seats: jax.Array | None) -> Self:
-        def placed(stored: KeysValues, given: KeysValues, places: jax.Array) -> KeysValues:
-            def one(old: jax.Array, new: jax.Array) -> jax.Array:
-                return old.at[:, places, :, : new.shape[-2]].set(new[:, :, None], mode="drop")
+        def placed(places: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+            return old.at[places, :, : new.shape[2]].set(new[:, None], mode="drop")
 
-            return _pad_columns(jax.tree.map(one, stored, given), 0, 0)
-
-        pairs = list(zip(self.stacks, other.stacks, strict=True))
-        stacks = tuple(old._replace(response=placed(old.response, new.response, rows)) for old, new in pairs)
-        cache = self.replace(stacks=stacks, lengths=self.lengths.at[rows].set(other.lengths[:, None], mode="drop"))
+        cache = self._changed("response", partial(placed, rows), [x.response for x in other.layers])
+        cache = cache.replace(lengths=self.lengths.at[rows].set(other.lengths[:, None], mode="drop"))
         if seats is None:
             return cache
         prompts = seats[:, :1] // self.group
-        return cache.replace(
-            stacks=tuple(
-                stack._replace(prompt=placed(old.prompt, new.prompt, prompts))
-                for stack, (old, new) in zip(stacks, pairs, strict=True)
-            ),
+        return cache._changed("prompt", partial(placed, prompts), [x.prompt for x in other.layers]).replace(
             prompt_lengths=self.prompt_lengths.at[prompts].set(other.prompt_lengths[:, None], mode="drop"),
             seats=None if self.seats is None else self.seats.at[rows].set(seats, mode="drop"),
         )
+
+    def _changed(self, part: str, change: Callable[..., jax.Array], *others: list[KeysValues]) -> Self:
+        """Maps `change` over that part's arrays. It is jitted, so that equal layers are traced once."""
+        changed = _by_head(jax.tree.map(jax.jit(change), [getattr(x, part) for x in self.layers], *others))
+        return self.replace(layers=tuple(x._replace(**{part: y}) for x, y in zip(self.layers, changed, strict=True)))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from rlhfjax.core.protocols import Budget, PackedFunction, Params, Policy, SharedBudget, router_of
+from rlhfjax.core.sampling import SOFTMAX_STATISTICS
 from rlhfjax.models.experts.router import RouterUsage
 from rlhfjax.parallel.sharding import platform, tensor_size
 from rlhfjax.parallel.shards import largest_if_tensor
@@ -84,6 +85,8 @@ def chunk_shape(
         most *= ON_ACCELERATORS
         # A power of two, as limits on lengths tend to be.
         size = tokens if tokens <= most else min(2 ** (most.bit_length() - 1), LONGEST_CHUNK)
+        if platform() == "gpu" and tokens >= 8 * size:  # a pack of twice the size has chunks of twice the size
+            size *= 2
         return -(-tokens // size), size
     if usual is not None and usual < 0.75 * tokens and tokens * vocab_size > FEW_LOGITS:
         most = min(most, usual)  # to skip the padding saves more than it costs to compute the rest again
@@ -112,24 +115,38 @@ def _map_first(function: Callable[..., Any], needed: Any, inputs: Any, weights: 
         )
 
 
+def _linearised(function: Callable[..., Any], chunk: Any, weights: list[jax.Array]) -> tuple[Any, Any, dict[int, Any]]:
+    """The results, their backward pass, and what that keeps of each token's softmax, by its place among its leaves."""
+    policy = jax.checkpoint_policies.save_only_these_names(SOFTMAX_STATISTICS)
+    results, backward = jax.vjp(jax.checkpoint(function, prevent_cse=False, policy=policy), chunk, *weights)
+    tokens = len(jax.tree.leaves(chunk)[0])
+    return results, backward, {i: x for i, x in enumerate(jax.tree.leaves(backward)) if jnp.size(x) == tokens}
+
+
 def _map_first_forward(function: Callable[..., Any], *arguments: Any) -> Any:
-    return _map_first(function, *arguments), arguments
+    results, statistics = _map_first(lambda chunk, *weights: _linearised(function, chunk, [*weights])[::2], *arguments)
+    return results, (*arguments, statistics)
 
 
-def _map_first_backward(function: Callable[..., Any], arguments: Any, d_results: Any) -> Any:
-    needed, inputs, weights = arguments
+def _map_first_backward(function: Callable[..., Any], saved: Any, d_results: Any) -> Any:
+    """It computes each chunk's logits again, and with their saved statistics needs only one pass over them."""
+    needed, inputs, weights, statistics = saved
 
     def of_floats(tree: Any) -> Any:
         return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.floating) else None, tree)
 
     def add_chunk(i: jax.Array, totals: Any) -> Any:
-        d_chunk, *d_weights = of_floats(jax.vjp(function, _chunk(inputs, i), *weights)[1](_chunk(d_results, i)))
+        leaves, structure = jax.tree.flatten(_linearised(function, _chunk(inputs, i), weights)[1])
+        backward = structure.unflatten((dict(enumerate(leaves)) | _chunk(statistics, i)).values())
+        d_chunk, *d_weights = of_floats(backward(_chunk(d_results, i)))
         return _with_chunk(totals[0], i, d_chunk), jax.tree.map(jnp.add, totals[1], d_weights)
 
+    # The sums are float32 even if the weights were narrowed.
+    d_inputs, narrow = jax.tree.map(jnp.zeros_like, of_floats((inputs, weights)))
+    wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), narrow)
     with jax.named_scope("logit_chunks"):
-        return None, *jax.lax.fori_loop(
-            0, needed, add_chunk, jax.tree.map(jnp.zeros_like, of_floats((inputs, weights)))
-        )
+        d_inputs, wide = jax.lax.fori_loop(0, needed, add_chunk, (d_inputs, wide))
+    return None, d_inputs, jax.tree.map(lambda x, like: x.astype(like.dtype), wide, narrow)
 
 
 _map_first.defvjp(_map_first_forward, _map_first_backward)

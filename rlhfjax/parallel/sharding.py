@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -143,6 +143,27 @@ def target_device() -> Any:
 
 def platform() -> str:
     return str(target_device().platform)
+
+
+def device_kind() -> str:
+    return str(target_device().device_kind)
+
+
+def on_own_heads(kernel: Callable[..., Any], key_heads: int) -> Callable[..., Any]:
+    """The compiler cannot partition a kernel, so over the tensor axis each device calls it on its own heads.
+
+    Those are the second axis of its first three arguments, and of its results.
+    """
+    if tensor_size() == 1:
+        return kernel
+    heads = PartitionSpec(None, "tensor" if key_heads % tensor_size() == 0 else None)
+    axes = set(jax.sharding.get_abstract_mesh().auto_axes)  # a kernel lowers only if none is left to the compiler
+
+    def sharded(*arrays: Any) -> Any:
+        specs = (heads,) * 3 + (PartitionSpec(),) * (len(arrays) - 3)
+        return jax.shard_map(kernel, in_specs=specs, out_specs=heads, axis_names=axes, check_vma=False)(*arrays)
+
+    return sharded
 
 
 def constrain(x: jax.Array, *last_axes: str | None) -> jax.Array:

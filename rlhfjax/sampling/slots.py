@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from rlhfjax.core.protocols import Cache, CachedModel, Params, Policy
-from rlhfjax.core.sampling import draw_tokens, entropy_of, policy_logits, truncate
+from rlhfjax.core.sampling import draw_tokens, policy_logits, truncate
 from rlhfjax.core.values import head_values
 from rlhfjax.parallel.sharding import platform
 from rlhfjax.parallel.shards import any_while_decoding
@@ -32,6 +32,8 @@ FEWEST_SLOTS = {"cpu": 1, "tpu": 8, "gpu": 8}
 MOST_HALVINGS = 3
 ROWS_DRAWN_AT_ONCE = 32
 """Top-k and top-p pass over the logits many times, so those should fit in a chip's fast memory."""
+GPU_BITS_A_PASS = 3
+"""On a GPU the launches would cost more. It draws all rows at once, and tries several thresholds in each pass."""
 
 
 def _largest_divisor(whole: int, most: int) -> int:
@@ -165,21 +167,22 @@ class SlotFunctions:
             return jax.lax.while_loop(lambda now: any_while_decoding(goes_on(now[1])), next_token, start)
 
     def _draw(self, keys: jax.Array, places: jax.Array, logits: jax.Array) -> Any:
-        sampling = self.sampling
+        sampling, is_gpu = self.sampling, platform() == "gpu"
 
         def of_row(row: tuple[jax.Array, ...]) -> tuple[Any, ...]:
             key, place, logits = row
             is_allowed, kept = allowed_at(self.policy, sampling, place[None], None), None
             logits = policy_logits(logits[None], sampling.temperature, is_allowed)[0]
             if sampling.records_kept:
-                allowed = truncate(logits, sampling.top_k, sampling.top_p if sampling.top_p < 1 else None)
+                top_p = sampling.top_p if sampling.top_p < 1 else None
+                allowed = truncate(logits, sampling.top_k, top_p, GPU_BITS_A_PASS if is_gpu else 1)
                 logits, kept = (
                     jnp.where(allowed, logits, -jnp.inf),
                     jnp.packbits(jnp.pad(allowed, (0, -len(allowed) % 32))),
                 )
-            return *draw_tokens(jax.random.fold_in(key, place), logits), entropy_of(logits), kept
+            return *draw_tokens(jax.random.fold_in(key, place), logits), kept
 
         at_once = _largest_divisor(len(logits), ROWS_DRAWN_AT_ONCE)
-        if at_once == len(logits) or at_once < ROWS_DRAWN_AT_ONCE // 4:
+        if is_gpu or at_once == len(logits) or at_once < ROWS_DRAWN_AT_ONCE // 4:
             return jax.vmap(of_row)((keys, places, logits))
         return jax.lax.map(of_row, (keys, places, logits), batch_size=at_once)

@@ -3,29 +3,34 @@
 Adjacent query heads may share one head of keys and values.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import jax
+import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from rlhfjax.models.attention import fused
+from rlhfjax.models.attention import cudnn, splash
 from rlhfjax.models.attention.blockwise import blockwise_attention
 from rlhfjax.models.attention.plain import AttentionMask, plain_attention
+from rlhfjax.models.attention.rows import by_rows, rows_at_once
 from rlhfjax.models.attention.softmax import KEPT_BY_REMAT
-from rlhfjax.models.attention.splash import WIDEST_PACKED, packed_splash
 from rlhfjax.models.layout import Layout, fitted_layout
-from rlhfjax.parallel.sharding import constrain, platform
+from rlhfjax.parallel.sharding import constrain, on_own_heads, platform
 
 NARROWEST_BLOCKWISE = 192
 """On a CPU, the whole matrix of scores is faster for narrower rows."""
+NARROWEST_FUSED = 127
+"""As on an accelerator. A row of 128 tokens loses its last before it gets here."""
 
 
 def _is_blockwise(width: int) -> bool:
     return platform() == "cpu" and width >= NARROWEST_BLOCKWISE
 
 
-def attends_packed(width: int, head_size: int) -> bool:
-    """Whether causal attention runs on the packed list itself, so that its cost does not depend on the grid's size."""
-    on_tpu = platform() == "tpu" and fused.suits_kernels(width, head_size) and width <= WIDEST_PACKED
-    return on_tpu or _is_blockwise(width)
+def ignores_empty_rows(width: int) -> bool:
+    """Whether causal attention on a packed list spends nothing on the rows that only fill its grid."""
+    return platform() != "cpu" or _is_blockwise(width)
 
 
 def causal_layout(mask: jax.Array, budget: int | None = None, shared: jax.Array | None = None) -> Layout:
@@ -57,13 +62,33 @@ def self_attention(
     cap: float | None = None,
 ) -> jax.Array:
     """Returns `[tokens, heads * head size]`. A token sees those less than `window` away. `cap` bounds the scores."""
-    (tokens, _, size), width = queries.shape, layout.mask.shape[1]
+    (tokens, key_heads, size), (rows, width) = keys.shape, layout.mask.shape
     window = window if window is not None and window < width else None
-    if causal and layout.packing is not None and attends_packed(width, size):
-        packed = blockwise_attention if platform() == "cpu" else fused.on_own_heads(packed_splash, keys.shape[1])
-        return packed(queries, keys, values, layout, window=window, cap=cap).reshape(tokens, -1)
-    arrays = [on_grid(x, layout) for x in (queries, keys, values)]
-    if kernel := fused.grid_kernel(width, size, queries.dtype, causal=causal, window=window, cap=cap):
-        return off_grid(fused.on_own_heads(kernel, keys.shape[1])(*arrays, layout.mask), layout)
-    mixed = plain_attention(arrays[0], arrays[1], arrays[2], AttentionMask(layout.mask, causal, window), cap=cap)
-    return checkpoint_name(off_grid(mixed, layout), KEPT_BY_REMAT)
+    is_packed, is_wide = causal and layout.packing is not None, width >= NARROWEST_FUSED
+    has_splash = is_wide and splash.serves(size)
+
+    def of_grid(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
+        if has_splash:
+            return splash.grid_splash(queries, keys, values, mask, causal=causal, window=window, cap=cap)
+        return plain_attention(queries, keys, values, AttentionMask(mask, causal, window), cap=cap)
+
+    def of_rows(*arrays: jax.Array) -> tuple[jax.Array, None]:
+        mask = jnp.arange(arrays[0].shape[1]) < arrays[3][:, None]
+        return of_grid(*(x.swapaxes(1, 2) for x in arrays[:3]), mask).swapaxes(1, 2), None
+
+    method: Callable[..., jax.Array]
+    if is_packed and _is_blockwise(width):
+        return blockwise_attention(queries, keys, values, layout, window=window, cap=cap).reshape(tokens, -1)
+    if is_packed and has_splash and width <= splash.WIDEST_PACKED:
+        method = partial(splash.packed_splash, window=window, cap=cap)
+    # JAX offers cuDNN no soft cap, and no window to the right.
+    elif is_wide and cap is None and (causal or window is None) and cudnn.serves(size, queries.dtype):
+        method = partial(by_rows, partial(cudnn.over_rows, causal=causal, window=window))
+    elif is_packed and platform() != "cpu" and rows > 2 * rows_at_once(layout):
+        method = partial(by_rows, of_rows)
+    else:
+        grids = [on_grid(x, layout) for x in (queries, keys, values)]
+        if has_splash:
+            return off_grid(on_own_heads(of_grid, key_heads)(*grids, layout.mask), layout)
+        return checkpoint_name(off_grid(of_grid(*grids, layout.mask), layout), KEPT_BY_REMAT)
+    return on_own_heads(method, key_heads)(queries, keys, values, layout).reshape(tokens, -1)

@@ -10,6 +10,8 @@ HIDDEN_SCORE = float(np.finfo(np.float32).min)
 """Not -inf: a padding query sees nothing, and must still come out finite."""
 KEPT_BY_REMAT = "attention"
 """The name under which a remat policy finds attention's results."""
+DISTRUSTED: set[str] = set()
+"""The kernels that failed their trial on this process's devices: see `check.kernels`."""
 
 
 def soft_capped(x: jax.Array, cap: float | None) -> jax.Array:
@@ -42,6 +44,11 @@ class RunningSoftmax(NamedTuple):
         weights, earlier = jnp.exp(scores - top), jnp.exp(self.top - top)
         mixed = jnp.matmul(weights.astype(values.dtype), values, preferred_element_type=jnp.float32)
         return RunningSoftmax(top, earlier * self.total + weights.sum(-1, keepdims=True), earlier * self.mixed + mixed)
+
+    def merged(self, other: "RunningSoftmax") -> "RunningSoftmax":
+        top = jnp.maximum(self.top, other.top)
+        own, others = jnp.exp(self.top - top), jnp.exp(other.top - top)
+        return RunningSoftmax(top, own * self.total + others * other.total, own * self.mixed + others * other.mixed)
 
     def result(self) -> jax.Array:
         return self.mixed / self.total

@@ -8,12 +8,17 @@ import jax
 import jax.numpy as jnp
 
 from rlhfjax.models.attention.blocks import BlockMask
-from rlhfjax.models.attention.softmax import KEPT_BY_REMAT
+from rlhfjax.models.attention.softmax import DISTRUSTED, KEPT_BY_REMAT
 from rlhfjax.models.layout import Layout
+from rlhfjax.parallel.sharding import platform
 
 LANES = 128
 WIDEST_PACKED = 10240
 """A packed list brings the blocks of its mask along, and those of wider rows would take too much memory."""
+
+
+def serves(head_size: int) -> bool:
+    return platform() == "tpu" and head_size >= 64 and head_size % 16 == 0 and "splash" not in DISTRUSTED
 
 
 def block_size(length: int) -> int:

@@ -17,7 +17,7 @@ from rlhfjax.core.protocols import Params
 from rlhfjax.models.experts.products import grouped_product, tile_size, tiled_product
 from rlhfjax.models.experts.router import Choices
 from rlhfjax.models.quantization import dequantize
-from rlhfjax.parallel.sharding import EXPERT_MODULES, tensor_size
+from rlhfjax.parallel.sharding import EXPERT_MODULES, platform, tensor_size
 from rlhfjax.parallel.shards import expert_size, whole
 
 CAPACITY_FACTOR = 1.5
@@ -29,13 +29,13 @@ class Experts(NamedTuple):
 
     number: int
     activation: Callable[[jax.Array], jax.Array]
-    layer: jax.Array | None = None
-    """In decoding, the weights are those of a whole stack, and this is the layer's place in it."""
+    is_decoding: bool = False
+    """Then there are few tokens, and no gradient."""
 
 
 def mixture(experts: Experts, weights: Params, x: jax.Array, choices: Choices) -> jax.Array:
     """`[tokens, hidden]`: the sum of the outputs of each token's experts, weighted by their gates."""
-    if experts.layer is None:  # narrowed first, so that fewer bytes travel
+    if not experts.is_decoding:  # narrowed first, so that fewer bytes travel
         weights = whole(jax.tree.map_with_path(partial(_narrowed, x.dtype), weights))
     tokens, devices = (x, choices.experts, choices.gates), expert_size()
     if devices > 1:
@@ -43,9 +43,9 @@ def mixture(experts: Experts, weights: Params, x: jax.Array, choices: Choices) -
         tokens = x, chosen - jax.lax.axis_index("expert") * (experts.number // devices), gates
     on_own = partial(_of_own_experts, experts, experts.number // (devices * tensor_size()))
     if tensor_size() == 1:
-        mixed = on_own(weights, experts.layer, *tokens)
+        mixed = on_own(weights, *tokens)
     else:
-        mixed = _over_tensor_axis(on_own, experts.number // devices, weights, experts.layer, *tokens)
+        mixed = _over_tensor_axis(on_own, experts.number // devices, weights, *tokens)
     return mixed if devices == 1 else jax.lax.psum_scatter(mixed, "expert", tiled=True)
 
 
@@ -57,19 +57,18 @@ def _over_tensor_axis(
     on_own: Callable[..., jax.Array],
     count: int,
     weights: Params,
-    layer: Any,
     x: jax.Array,
     chosen: jax.Array,
     gates: Any,
 ) -> jax.Array:
-    def on_device(weights: Params, first: jax.Array, layer: Any, x: jax.Array, chosen: jax.Array, gates: Any) -> Any:
-        return on_own(weights, layer, x, chosen - first[0], gates)[None]
+    def on_device(weights: Params, first: jax.Array, x: jax.Array, chosen: jax.Array, gates: Any) -> Any:
+        return on_own(weights, x, chosen - first[0], gates)[None]
 
     shared, each = PartitionSpec(), PartitionSpec("tensor")
-    specs = each if layer is None else PartitionSpec(None, "tensor"), each, *[shared] * 4
+    specs = each, each, *[shared] * 3
     firsts = jnp.arange(0, count, count // tensor_size())
     mapped = jax.shard_map(on_device, in_specs=specs, out_specs=each, axis_names={"tensor"}, check_vma=False)
-    return mapped(weights, firsts, layer, x, chosen, gates).sum(0, x.dtype)
+    return mapped(weights, firsts, x, chosen, gates).sum(0, x.dtype)
 
 
 def capacity_for(choices: int, own_share: float) -> int:
@@ -78,20 +77,23 @@ def capacity_for(choices: int, own_share: float) -> int:
 
 
 def _of_own_experts(
-    experts: Experts, own: int, weights: Params, layer: Any, x: jax.Array, chosen: jax.Array, gates: jax.Array
+    experts: Experts, own: int, weights: Params, x: jax.Array, chosen: jax.Array, gates: jax.Array
 ) -> jax.Array:
     """This device's experts are those that `chosen` numbers from 0 to `own`."""
+    if experts.is_decoding and platform() == "gpu":
+        return _with_every_expert(
+            experts, weights, x, ((chosen[..., None] == jnp.arange(own)) * gates[..., None]).sum(1)
+        )
     flat = jnp.where((chosen >= 0) & (chosen < own), chosen, own).ravel()
-    capacity = len(flat) if layer is not None else capacity_for(len(flat), own / experts.number)
+    capacity = len(flat) if experts.is_decoding else capacity_for(len(flat), own / experts.number)
     order = jnp.pad(jnp.argsort(flat, stable=True), (0, -len(flat) % capacity))
     ends, tile = (flat[:, None] <= jnp.arange(own)).sum(0, jnp.int32), tile_size(len(flat) / experts.number)
 
     def part(turn: Any, order: jax.Array, ends: jax.Array, weights: Params, x: jax.Array, gates: jax.Array) -> Any:
         picks = jax.lax.dynamic_slice_in_dim(order, turn * capacity, capacity)
         rows, sizes = picks // gates.shape[1], jnp.diff(jnp.clip(ends - turn * capacity, 0, capacity), prepend=0)
-        widen, narrow = (partial(_linear, name, weights[name], layer, sizes, tile) for name in EXPERT_MODULES)
-        gate, up = jnp.split(widen(x[rows]), 2, -1)
-        outputs = narrow(experts.activation(gate) * up) * gates.ravel()[picks, None]
+        product = partial(_product_by_tiles if experts.is_decoding else _grouped_product, sizes, tile)
+        outputs = _mlps(experts, weights, product, x[rows]) * gates.ravel()[picks, None]
         return jnp.zeros(x.shape, jnp.float32).at[rows].add(outputs)
 
     mixed = part(0, order, ends, weights, x, gates)
@@ -100,19 +102,35 @@ def _of_own_experts(
     return mixed.astype(x.dtype)
 
 
-def _linear(name: str, module: Params, layer: Any, sizes: jax.Array, tile: int, x: jax.Array) -> jax.Array:
-    def product(x: jax.Array, stored: Params) -> jax.Array:
-        if layer is None:
-            return grouped_product(x, dequantize(stored).astype(x.dtype), sizes, tile)
-        # A kernel would need the layer's matrices cut out of their stack first, which is to read them twice.
-        return tiled_product(
-            x, lambda expert: dequantize(jax.tree.map(lambda y: y[layer, expert], stored)).astype(x.dtype), sizes, tile
-        )
+def _with_every_expert(experts: Experts, weights: Params, x: jax.Array, gates: jax.Array) -> jax.Array:
+    """A GPU multiplies a few tokens by a matrix as fast as it reads it, and would wait for the host at every tile."""
 
-    y = product(x, {form: array for form, array in module.items() if not form.startswith("lora_")})
-    if "lora_down" in module:
-        y += product(product(x, {"kernel": module["lora_down"]}), {"kernel": module["lora_up"]})
-    return checkpoint_name(y, name)
+    def product(x: jax.Array, stored: Params) -> jax.Array:
+        return x @ dequantize(stored).astype(x.dtype)
+
+    outputs = _mlps(experts, weights, product, jnp.broadcast_to(x, (gates.shape[1], *x.shape)))
+    return jnp.where(gates.T[..., None] != 0, outputs * gates.T[..., None], 0).sum(0).astype(x.dtype)
+
+
+def _grouped_product(sizes: jax.Array, tile: int, x: jax.Array, stored: Params) -> jax.Array:
+    return grouped_product(x, dequantize(stored).astype(x.dtype), sizes, tile)
+
+
+def _product_by_tiles(sizes: jax.Array, tile: int, x: jax.Array, stored: Params) -> jax.Array:
+    """Only the matrices of chosen experts are read and unpacked."""
+    return tiled_product(x, lambda n: dequantize(jax.tree.map(lambda y: y[n], stored)).astype(x.dtype), sizes, tile)
+
+
+def _mlps(experts: Experts, weights: Params, product: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+    def linear(name: str, x: jax.Array) -> jax.Array:
+        module = weights[name]
+        y = product(x, {form: array for form, array in module.items() if not form.startswith("lora_")})
+        if "lora_down" in module:
+            y += product(product(x, {"kernel": module["lora_down"]}), {"kernel": module["lora_up"]})
+        return checkpoint_name(y, name)
+
+    gate, up = jnp.split(linear(EXPERT_MODULES[0], x), 2, -1)
+    return linear(EXPERT_MODULES[1], experts.activation(gate) * up)
 
 
 # JAX cannot differentiate a loop whose length is known only when it runs, so the backward loop is written out.

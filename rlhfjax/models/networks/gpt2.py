@@ -1,14 +1,12 @@
 """GPT-2 (Radford et al. 2019), as a policy and as a classifier."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
 from rlhfjax.core.protocols import Classifier, Params, Policy
-from rlhfjax.models.attention.cached import CachedLayer
 from rlhfjax.models.cache import KeysValues, KVCache
 from rlhfjax.models.layout import Layout
 from rlhfjax.models.networks.decoder import Decoded, causal_attention, decoder_classifier, decoder_policy, init_decoder
@@ -19,7 +17,10 @@ from rlhfjax.models.networks.layers import ACTIVATIONS, Linear, TransformerConfi
 class GPT2Config(TransformerConfig):
     activation: str = "gelu_new"
     large_logits: bool = True
-    windows: ClassVar[tuple[None]] = (None,)
+
+    @property
+    def windows(self) -> tuple[None, ...]:
+        return (None,) * self.layers
 
     @property
     def head_size(self) -> int:
@@ -31,13 +32,12 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, layer: int, layout: Layout, cache: KVCache | None, token_indices: jax.Array | None
+        self, x: jax.Array, layout: Layout, cache: KVCache | None, token_indices: jax.Array | None
     ) -> tuple[jax.Array, KeysValues]:
         c = self.config
         mixed = Linear(3 * c.hidden_size, c.dtype, name="qkv")(layer_norm(c.epsilon, "attention_norm")(x))
         queries, keys, values = (part.reshape(len(x), c.heads, -1) for part in jnp.split(mixed, 3, -1))
-        cached = None if cache is None else CachedLayer(cache, layout.mask, layer, c.hidden_size)
-        attended = causal_attention(queries, (keys, values), layout, cached)
+        attended = causal_attention(queries, (keys, values), layout, cache)
         # Nothing attends to the last block's output, so its rest runs only where it is read.
         if token_indices is not None:
             x, attended = layout.select(x, token_indices), layout.select(attended, token_indices)
@@ -61,9 +61,9 @@ class GPT2(nn.Module):
         layers = []
         for i in range(c.layers):
             block = rematerialised(Block, c)(c, name=f"block_{i}")
-            x, keys_values = block(x, i, layout, cache, token_indices if i == c.layers - 1 else None)
+            x, keys_values = block(x, layout, cache and cache.of_layer(i), token_indices if i == c.layers - 1 else None)
             layers.append(keys_values)
-        return Decoded(layer_norm(c.epsilon, "final_norm")(x), (jax.tree.map(lambda *y: jnp.stack(y), *layers),))
+        return Decoded(layer_norm(c.epsilon, "final_norm")(x), layers)
 
 
 def init_gpt2(key: jax.Array, config: GPT2Config, labels: int | None = None) -> Params:

@@ -1,6 +1,6 @@
 """What the networks share. Weights, the residual stream and softmax are float32; `dtype` is for matrix products."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -32,8 +32,6 @@ INITIAL_WEIGHTS = nn.initializers.normal(0.02)
 
 FEW_ROWS = 64
 STORED_FORMS = ("kernel", "codes", "scales")
-TRANSPOSED = "transposed"
-"""Where weights made for decoding on a CPU keep their kernels, each layer's apart: see `decoder.for_decoding`."""
 
 RematPolicy = Literal["full", "attention", "projections"]
 KEPT_NAMES: dict[str, tuple[str, ...]] = {
@@ -77,15 +75,18 @@ class Linear(nn.Module):
     biased: bool = True
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, product: jax.Array | None = None) -> jax.Array:
+        """`product` is x @ kernel, if the caller has it."""
         if self.is_initializing():
             self.param("kernel", INITIAL_WEIGHTS, (x.shape[-1], self.features), jnp.float32)
             if self.biased:
                 self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
         inputs, outputs = MODULE_AXES.get(str(self.name), (None, None))
-        weights, x = self.variables["params"], constrain(x.astype(self.dtype), inputs)
-        if self.has_variable(TRANSPOSED, "kernels"):
-            y = transposed_product(x, self.get_variable(TRANSPOSED, "kernels"), weights["layer"])
+        weights, x = self.variables.get("params", {}), constrain(x.astype(self.dtype), inputs)
+        if product is not None:
+            y = product
+        elif "transposed" in weights:  # see `prepared.for_decoding`
+            y = transposed_product(x, weights["transposed"])
         else:
             y = _product(x, {name: array for name, array in weights.items() if name in STORED_FORMS}, inputs, outputs)
         if "lora_down" in weights:
@@ -98,17 +99,16 @@ class Linear(nn.Module):
         return y + weights["bias"].astype(self.dtype) if self.biased else y
 
 
-def transposed_product(x: jax.Array, matrices: Sequence[jax.Array], index: jax.Array | int = 0) -> jax.Array:
-    """x @ matrices[index].T, on a CPU. A switch reads the matrix in place, where a slice of a stack would copy it."""
+def transposed_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """x @ matrix.T, on a CPU."""
     if len(x) > FEW_ROWS:
-        return jax.lax.switch(index, [lambda x, matrix=matrix: x @ matrix.T for matrix in matrices], x)
+        return x @ matrix.T
     # A CPU repacks a product's right side, so that should be the small one. Barriers keep XLA from swapping back.
-    products = [partial(jnp.matmul, matrix) for matrix in matrices]
-    return jax.lax.optimization_barrier(jax.lax.switch(index, products, jax.lax.optimization_barrier(x.T))).T
+    return jax.lax.optimization_barrier(matrix @ jax.lax.optimization_barrier(x.T)).T
 
 
 def run_network(network: nn.Module, params: Any, *arguments: Any) -> Any:
-    return network.apply({"params": params, TRANSPOSED: params.get(TRANSPOSED, {})}, *arguments)
+    return network.apply({"params": params}, *arguments)
 
 
 def _product(x: jax.Array, stored: Any, *axes: str | None) -> jax.Array:
@@ -153,17 +153,3 @@ def scanned_remat_policy(config: TransformerConfig) -> Any:
 def rematerialised(block: Any, config: TransformerConfig) -> Any:
     """For a block that is not scanned."""
     return nn.remat(block, policy=scanned_remat_policy(config)) if config.remat else block
-
-
-def scanned(block: Any, config: TransformerConfig, layers: int, name: str) -> Callable[..., Any]:
-    """`layers` blocks with stacked weights, compiled once. Each is called as (x, its number, their shared input)."""
-    blocks = nn.scan(
-        nn.remat(block, prevent_cse=False, policy=scanned_remat_policy(config)),
-        variable_axes={"params": 0},
-        variable_broadcast=TRANSPOSED,
-        split_rngs={"params": True},
-        in_axes=(0, nn.broadcast),
-        length=layers,
-        check_constancy_invariants=False,
-    )(config, name=name)
-    return lambda x, shared: blocks(x, jnp.arange(layers), shared)

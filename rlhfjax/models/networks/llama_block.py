@@ -1,16 +1,17 @@
 """One layer of the Llama decoder, with the options in which its descendants differ."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 
 from rlhfjax.core.protocols import Params
-from rlhfjax.models.attention.cached import CachedLayer
-from rlhfjax.models.cache import KeysValues
+from rlhfjax.models.cache import KeysValues, KVCache
 from rlhfjax.models.experts.dispatch import Experts, mixture
 from rlhfjax.models.experts.router import RouterUsage, route
 from rlhfjax.models.layout import Layout
@@ -22,11 +23,11 @@ from rlhfjax.models.networks.layers import (
     TransformerConfig,
     embedding,
     layer_norm,
-    rms_norm,
 )
+from rlhfjax.models.networks.prepared import joined_name
 from rlhfjax.models.networks.rope import Rotation
 from rlhfjax.models.networks.stacks import LayerKind, Section, Stack, sections_of
-from rlhfjax.parallel.sharding import EXPERT_MODULES, constrain
+from rlhfjax.parallel.sharding import EXPERT_MODULES, constrain, platform
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,12 +65,8 @@ class LlamaConfig(TransformerConfig):
         return [stack for section in self.sections for stack in section.stacks]
 
     @property
-    def cached_stacks(self) -> list[Stack]:
-        return [stack for stack in self.stacks if stack.kind.reads_layer is None]
-
-    @property
     def windows(self) -> tuple[int | None, ...]:
-        return tuple(stack.kind.window for stack in self.cached_stacks)
+        return tuple(kind.window for kind in self.kinds if kind.reads_layer is None)
 
     @property
     def head_size(self) -> int:
@@ -79,16 +76,14 @@ class LlamaConfig(TransformerConfig):
 class LayerInputs(NamedTuple):
     layout: Layout
     rotation: Rotation | None
-    cached: CachedLayer | None = None
-    """In decoding."""
+    cache: KVCache | None = None
+    """In decoding, of this layer alone."""
     borrowed: KeysValues | None = None
     """Those of `LayerKind.reads_layer`."""
     copies: Any = None
     """`Layout.copies`, for a router."""
     replay: jax.Array | None = None
     embedding: jax.Array | None = None
-    place: jax.Array | None = None
-    """In decoding, see `Experts.layer`."""
 
 
 class LayerOutputs(NamedTuple):
@@ -124,9 +119,17 @@ def unscaled_rms(config: LlamaConfig, x: jax.Array) -> jax.Array:
 
 
 def normalized(config: LlamaConfig, name: str, x: jax.Array) -> jax.Array:
-    if config.norm == "offset rms":
-        return unscaled_rms(config, x) * (1 + Scale(x.shape[-1], 0, name=name)())
-    return (layer_norm if config.norm == "layer" else rms_norm)(config.epsilon, name)(x)
+    if config.norm == "layer":
+        return layer_norm(config.epsilon, name)(x)
+    # In this order, and not in Flax's, a GPU gets one kernel.
+    offset = int(config.norm == "offset rms")
+    return unscaled_rms(config, x) * (offset + Scale(x.shape[-1], 1 - offset, name=name)())
+
+
+def gated(activation: Callable[[jax.Array], jax.Array], gate: jax.Array, up: jax.Array) -> jax.Array:
+    if platform() == "gpu":  # only behind a barrier does XLA read them once for the result and both gradients
+        gate, up = jax.lax.optimization_barrier((gate, up))
+    return (activation(gate.astype(jnp.float32)) * up).astype(up.dtype)
 
 
 class Block(nn.Module):
@@ -142,7 +145,7 @@ class Block(nn.Module):
 
             In decoding it must not: the compiler would split the product before it, and read its weights twice.
             """
-            return constrain(x, "tokens" if given.cached is None else None, None)
+            return constrain(x, "tokens" if given.cache is None else None, None)
 
         def read(name: str, x: jax.Array) -> jax.Array:
             """Narrowed once for all its products, so that their gradients need one sum over the tensor axis."""
@@ -171,6 +174,19 @@ class Block(nn.Module):
         return Linear(features, self.config.dtype, name in self.config.biased, name=name)(x)
 
     @nn.nowrap
+    def _linears(self, x: jax.Array, **features: int) -> list[jax.Array]:
+        """Several of one input. For decoding, their kernels may have been joined into one product."""
+        products: Any = [None] * len(features)
+        if (joined := self.get_variable("params", joined_name(features))) is not None:
+            # The barriers keep XLA from joining an adapter to it for each token, and from finishing it for each reader.
+            whole = jax.lax.optimization_barrier(jax.lax.optimization_barrier(x) @ joined["kernel"])
+            products = jnp.split(whole, np.cumsum([*features.values()])[:-1], -1)
+        return [
+            Linear(size, self.config.dtype, name in self.config.biased, name=name)(x, product)
+            for (name, size), product in zip(features.items(), products, strict=True)
+        ]
+
+    @nn.nowrap
     def _projections(self, x: jax.Array) -> list[jax.Array]:
         """Queries, keys and values, `[tokens, heads * head size]`; or the queries of a layer that has no others."""
         c, kind = self.config, self.kind
@@ -180,11 +196,12 @@ class Block(nn.Module):
             if c.qkv == "joined":
                 return jnp.split(joined, [query_size, query_size + key_size], -1)
             return [part.reshape(len(x), -1) for part in jnp.split(joined.reshape(len(x), c.heads, -1), 3, -1)]
-        queries = self._linear("query", query_size, x)
         if kind.reads_layer is not None:
-            return [queries]
-        keys = self._linear("key", key_size, x)
-        return [queries, keys, keys if kind.keys_as_values else self._linear("value", key_size, x)]
+            return self._linears(x, query=query_size)
+        if kind.keys_as_values:
+            queries, keys = self._linears(x, query=query_size, key=key_size)
+            return [queries, keys, keys]
+        return self._linears(x, query=query_size, key=key_size, value=key_size)
 
     @nn.nowrap
     def _attention(self, x: jax.Array, given: LayerInputs) -> tuple[jax.Array, KeysValues | None]:
@@ -206,7 +223,7 @@ class Block(nn.Module):
             new = heads("key", others[0]).astype(c.dtype), values.astype(c.dtype)
         keys_values: Any = new or given.borrowed
         attended = causal_attention(
-            queries.astype(c.dtype), keys_values, given.layout, given.cached, self.kind.window, c.attention_cap
+            queries.astype(c.dtype), keys_values, given.layout, given.cache, self.kind.window, c.attention_cap
         )
         return self._linear("attention_out", c.hidden_size, attended), new
 
@@ -217,9 +234,9 @@ class Block(nn.Module):
             inner = activation(self._linear("up", size, x))
         elif c.mlp == "joined":
             gate, up = jnp.split(self._linear("gate_up", 2 * size, x), 2, -1)
-            inner = activation(gate) * up
+            inner = gated(activation, gate, up)
         else:
-            inner = activation(self._linear("gate", size, x)) * self._linear("up", size, x)
+            inner = gated(activation, *self._linears(x, gate=size, up=size))
         return self._linear("down", c.hidden_size, inner)
 
     @nn.nowrap
@@ -230,5 +247,7 @@ class Block(nn.Module):
         weights = {name: ExpertMatrices(shape, name=name)() for name, shape in zip(EXPERT_MODULES, shapes, strict=True)}
         matrix = embedding(router.experts, c.hidden_size, "router").embedding
         choices = route(router, matrix, x, given.copies, given.replay)
-        mixed = mixture(Experts(router.experts, ACTIVATIONS[c.activation], given.place), weights, x, choices)
+        mixed = mixture(
+            Experts(router.experts, ACTIVATIONS[c.activation], given.cache is not None), weights, x, choices
+        )
         return mixed, LayerOutputs(new, choices.experts, choices.usage)

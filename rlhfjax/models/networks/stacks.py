@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+from flax import linen as nn
 
 from rlhfjax.models.networks.rope import Rope
 
@@ -71,25 +71,55 @@ def _longest_repetition(runs: list[Any]) -> tuple[int, int]:
     return max(found, key=lambda pair: pair[0] * pair[1], default=(1, 1))
 
 
-def scan_section(
-    section: Section, layer: Callable[[Stack, jax.Array, jax.Array, Any], Any], x: jax.Array, inputs: dict[str, Any]
-) -> tuple[jax.Array, dict[str, Any]]:
-    """Calls `layer(stack, x, its place in the stack, its inputs)`, which returns x and its outputs, for each layer.
+def run_section(
+    section: Section, layer: Callable[[Stack, jax.Array, Any], Any], x: jax.Array, inputs: dict[str, Any], remat: Any
+) -> tuple[jax.Array, dict[int, Any]]:
+    """Calls `layer(stack, x, its inputs)`, which returns x and its outputs, for each layer. Those come by its number.
 
-    Inputs and outputs lie under their stack's name, with its layers on the first axis.
+    Inputs lie under their stack's name, with its layers on the first axis, and are scanned under the `remat` policy.
+    If any is a list of its layers' instead, as in decoding, the layers are unrolled and read those where they lie.
     """
-
-    def one_layer(stack: Stack, x: jax.Array, place_and_inputs: Any) -> Any:
-        return layer(stack, x, *place_and_inputs)
+    if any(map(_is_list, jax.tree.leaves(inputs, _is_list))):
+        return _unrolled(section, layer, x, inputs)
 
     def period(x: jax.Array, own: dict[str, Any]) -> tuple[jax.Array, dict[str, Any]]:
         outputs = {}
         for stack in section.stacks:
-            x, outputs[stack.name] = jax.lax.scan(partial(one_layer, stack), x, own[stack.name])
+            one = jax.checkpoint(partial(layer, stack), prevent_cse=False, policy=remat)
+            x, outputs[stack.name] = jax.lax.scan(one, x, own[stack.name])
         return x, outputs
 
-    numbered = {stack.name: (jnp.arange(len(stack.layers)), inputs[stack.name]) for stack in section.stacks}
     if section.repeats == 1:
-        return period(x, numbered)
-    x, outputs = jax.lax.scan(period, x, jax.tree.map(lambda y: y.reshape(section.repeats, -1, *y.shape[1:]), numbered))
-    return x, jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:]), outputs)
+        x, outputs = period(x, inputs)
+    else:
+        inputs = jax.tree.map(lambda y: y.reshape(section.repeats, -1, *y.shape[1:]), inputs)
+        x, outputs = jax.lax.scan(period, x, inputs)
+        outputs = jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:]), outputs)
+    return x, {n: _at(place, outputs[stack.name]) for stack in section.stacks for place, n in enumerate(stack.layers)}
+
+
+def stack_weights(network: nn.Module, stack: Stack, block: nn.Module, *inputs: Any) -> Any:
+    """The network's weights of that stack, which are drawn if it is being initialised."""
+    if network.is_initializing():
+        draw = jax.vmap(lambda key: block.init(key, *inputs)["params"])
+        network.param(stack.name, lambda key: draw(jax.random.split(key, len(stack.layers))))
+    return network.get_variable("params", stack.name)
+
+
+def _unrolled(section: Section, layer: Callable[..., Any], x: jax.Array, inputs: dict[str, Any]) -> Any:
+    traced_once, outputs = {stack.name: jax.jit(partial(layer, stack)) for stack in section.stacks}, {}
+    for number, stack in sorted((number, stack) for stack in section.stacks for number in stack.layers):
+        leaves, structure = jax.tree.flatten(inputs[stack.name], _is_list)
+        if stacked := {i: y for i, y in enumerate(leaves) if not _is_list(y)}:
+            x, stacked = jax.lax.optimization_barrier((x, stacked))  # or XLA would cut them all up ahead of the loop
+        own = structure.unflatten(stacked.get(i, y)[stack.layers.index(number)] for i, y in enumerate(leaves))
+        x, outputs[number] = traced_once[stack.name](x, own)
+    return x, outputs
+
+
+def _is_list(x: Any) -> bool:
+    return isinstance(x, list)
+
+
+def _at(place: int, stacked: Any) -> Any:
+    return jax.tree.map(lambda y: jax.lax.index_in_dim(y, place, keepdims=False), stacked)

@@ -24,8 +24,10 @@ from rlhfjax.models.networks.layers import (
     embedding,
     rms_norm,
     run_network,
-    scanned,
+    scanned_remat_policy,
 )
+from rlhfjax.models.networks.prepared import narrowed
+from rlhfjax.models.networks.stacks import LayerKind, Section, Stack, run_section, stack_weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,9 +67,9 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, layer: jax.Array, shared: tuple[Layout, jax.Array, Encoded | KVCache | None]
+        self, x: jax.Array, layout: Layout, bias: jax.Array, prompt: Encoded | KVCache | None
     ) -> tuple[jax.Array, tuple[KeysValues, KeysValues | None]]:
-        c, (layout, bias, prompt) = self.config, shared
+        c = self.config
 
         def linear(name: str, features: int, x: jax.Array) -> jax.Array:
             return Linear(features, c.dtype, biased=False, name=name)(x)
@@ -83,14 +85,14 @@ class Block(nn.Module):
         normed = rms_norm(c.epsilon, "attention_norm")(x)
         queries, new, of_prompt = heads("query", normed), (heads("key", normed), heads("value", normed)), None
         if isinstance(prompt, KVCache):
-            attended = CachedLayer(prompt, layout.mask, layer, queries[0].size).attend_to_response(queries, *new, bias)
+            attended = CachedLayer(prompt, layout.mask).attend_to_response(queries, *new, bias)
         else:
             attended = attend(queries, new, layout, prompt is not None, bias)
         x += linear("attention_out", c.hidden_size, attended)
         if prompt is not None:
             queries = heads("cross_query", rms_norm(c.epsilon, "cross_norm")(x))
             if isinstance(prompt, KVCache):
-                attended = CachedLayer(prompt, layout.mask, layer, queries[0].size).attend_to_prompt(queries)
+                attended = CachedLayer(prompt, layout.mask).attend_to_prompt(queries)
             else:
                 of_prompt = heads("cross_key", prompt.states), heads("cross_value", prompt.states)
                 attended = attend(queries, of_prompt, prompt.layout, False)
@@ -102,7 +104,7 @@ class Block(nn.Module):
         return x + linear("down", c.hidden_size, inner), (new, of_prompt)
 
 
-class Stack(nn.Module):
+class Half(nn.Module):
     """The decoder if it is given a `prompt`, encoded or cached, and otherwise the encoder."""
 
     config: T5Config
@@ -110,29 +112,35 @@ class Stack(nn.Module):
     @nn.compact
     def __call__(
         self, tokens: jax.Array, layout: Layout, prompt: Encoded | KVCache | None = None
-    ) -> tuple[jax.Array, tuple[KeysValues, KeysValues]]:
+    ) -> tuple[jax.Array, Any]:
+        """Also the keys and values of each layer: those of the tokens, and those of the prompt."""
         c, causal = self.config, prompt is not None
         name, layers = ("decoder", c.decoder_layers) if causal else ("encoder", c.layers)
-        is_cached = isinstance(prompt, KVCache)
-        distances = (
-            jnp.arange(c.max_distance + 1) if is_cached else AttentionMask(layout.mask).distances(tokens.shape[1])
-        )
+        caches = [prompt.of_layer(n) for n in range(layers)] if isinstance(prompt, KVCache) else None
+        distances = jnp.arange(c.max_distance + 1) if caches else AttentionMask(layout.mask).distances(tokens.shape[1])
         bias = embedding(c.buckets, c.heads, f"{name}_distances")(_distance_buckets(c, distances, causal))
         x = embedding(c.vocab_size, c.hidden_size, "tokens")(layout.ids(tokens))
-        shared = layout, bias if is_cached else bias.transpose(2, 0, 1), prompt
-        x, keys_values = scanned(Block, c, layers, f"{name}_blocks")(x, shared)
-        return rms_norm(c.epsilon, f"{name}_norm")(x), keys_values
+        block, bias = Block(c, parent=None), bias if caches else bias.transpose(2, 0, 1)
+        stack = Stack(f"{name}_blocks", LayerKind(c.head_size, c.heads, c.inner_size), tuple(range(layers)))
+
+        def layer(_: Stack, x: jax.Array, inputs: Any) -> Any:
+            weights, cache = inputs
+            return block.apply({"params": weights}, x, layout, bias, cache or prompt)
+
+        inputs = {stack.name: (stack_weights(self, stack, block, x, layout, bias, prompt), caches)}
+        x, outputs = run_section(Section((stack,), 1), layer, x, inputs, scanned_remat_policy(c))
+        return rms_norm(c.epsilon, f"{name}_norm")(x), tuple(zip(*outputs.values(), strict=True))
 
 
 def init_t5(key: jax.Array, config: T5Config) -> Params:
-    network, one = Stack(config), jnp.ones((1, 1), int)
+    network, one = Half(config), jnp.ones((1, 1), int)
     layout, (first, second) = Layout(one > 0), jax.random.split(key)
     decoder = network.init(second, one, layout, Encoded(layout, jnp.ones((1, config.hidden_size))))
     return {**network.init(first, one, layout)["params"], **decoder["params"], **init_head(key, config, None)}
 
 
 def t5_policy(config: T5Config, eos_tokens: tuple[int, ...] = ()) -> Policy:
-    run = partial(run_network, Stack(config))
+    run = partial(run_network, Half(config))
 
     def encode(params: Params, tokens: jax.Array, layout: Layout) -> Encoded:
         return Encoded(layout, run(params, tokens, layout)[0])
@@ -165,7 +173,10 @@ def t5_policy(config: T5Config, eos_tokens: tuple[int, ...] = ()) -> Policy:
         starts = jnp.full(one.mask.shape, config.start_token)
         last, (first, prompt) = run(params, starts, one, encode(params, tokens, Layout(mask)))
         return Read(
-            last, KVCache.prefilled([by_row(prompt, Layout(mask))], mask, more_tokens, first=by_row(first, one))
+            last,
+            KVCache.prefilled(
+                by_row(prompt, Layout(mask)), mask, more_tokens, [None] * len(prompt), by_row(first, one)
+            ),
         )
 
     def extend(params: Params, cache: KVCache, tokens: jax.Array, counts: jax.Array) -> Read:
@@ -177,4 +188,6 @@ def t5_policy(config: T5Config, eos_tokens: tuple[int, ...] = ()) -> Policy:
         return output_logits(config, params, hidden * config.output_scale)
 
     model = CachedModel(prefill, extend)
-    return transformer_policy(config, eos_tokens, model, hidden=PackedFunction(hidden), logits=logits)
+    return transformer_policy(
+        config, eos_tokens, model, hidden=PackedFunction(hidden, narrowed=partial(narrowed, config)), logits=logits
+    )
