@@ -4,15 +4,17 @@ import json
 import math
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from safetensors import safe_open
-from upath import UPath
 
 from rlhfjax.errors import reading
 from rlhfjax.storage.locations import Location
+
+if TYPE_CHECKING:
+    from upath import UPath
 
 FLOAT_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 OTHER_TYPES = {"I64": np.int64, "I32": np.int32, "I8": np.int8, "U8": np.uint8, "BOOL": np.bool_}
@@ -29,13 +31,13 @@ class Tensor(NamedTuple):
 
     def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
         with reading(self.file):
-            if isinstance(self.file, UPath):
+            if not isinstance(self.file, Path):
                 return self._from_bucket(self.file, index)
             # Opened anew each time, or the pages of the whole file would stay in memory beside the weights.
             with safe_open(self.file, "np") as file:
                 return file.get_slice(self.name)[index] if index else file.get_tensor(self.name)
 
-    def _from_bucket(self, file: UPath, index: tuple[slice, ...]) -> np.ndarray:
+    def _from_bucket(self, file: "UPath", index: tuple[slice, ...]) -> np.ndarray:
         """Fetches only the rows that `index` asks for."""
         dtype, (rows, *others) = np.dtype((FLOAT_TYPES | OTHER_TYPES)[self.dtype]), self.shape or (1,)
         first, end, _ = (index[0] if index else slice(None)).indices(rows)
@@ -46,7 +48,7 @@ class Tensor(NamedTuple):
 
 
 @lru_cache(maxsize=1)  # a host's devices ask in turn for their columns of the same rows
-def _fetch(file: UPath, start: int, end: int) -> bytes:
+def _fetch(file: "UPath", start: int, end: int) -> bytes:
     return bytes(file.fs.cat_file(file.path, start, end))
 
 

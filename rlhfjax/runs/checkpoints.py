@@ -154,7 +154,7 @@ def find_checkpoint(run: Location, step: int | None) -> Location:
     return run / "checkpoints" / str(steps[-1] if step is None else step)
 
 
-def load_state(checkpoint: str | Location, like: State, digests: dict[str, str], remedy: str = "") -> State:
+def load_state(checkpoint: "str | Location", like: State, digests: dict[str, str], remedy: str = "") -> State:
     """It only reads, so the checkpoint's run may still be going."""
     from orbax.checkpoint import v1 as ocp
 
@@ -181,7 +181,7 @@ def load_part(checkpoint: Location, part: str, like: Params) -> Params:
     return jax.tree.unflatten(jax.tree.structure(like), [loaded[name] for name in arrays])
 
 
-def _absolute(checkpoint: str | Location) -> str:
+def _absolute(checkpoint: "str | Location") -> str:
     return str(checkpoint.absolute() if isinstance(checkpoint, Path) else checkpoint)
 
 

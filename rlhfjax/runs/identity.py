@@ -34,7 +34,7 @@ READ_ANEW = (
 
 
 def _describe(value: Any) -> str:
-    """A setting that JSON cannot hold: a path, a function or a Dataset."""
+    """A setting that JSON cannot hold: a path, a function or rows in memory."""
     if isinstance(value, Path):
         return str(value)
     return f"<{getattr(value, '__name__', type(value).__name__)}>"
@@ -45,17 +45,18 @@ def _as_json(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def new_config(settings: RunSettings) -> Config:
+    rows = {name: _describe(x) for name in ("data", "eval_data") if isinstance(x := getattr(settings, name), list)}
     return {
         "rlhfjax_format": FORMAT,
         "id": uuid.uuid4().hex[:12],
         "command": settings.command,
-        "settings": _as_json(vars(settings)),
+        "settings": _as_json(vars(settings) | rows),
         "digests": {},
     }
 
 
 def holds_python_objects(config: Config) -> bool:
-    """Whether a setting was a function or a Dataset, which no command line can name."""
+    """Whether a setting was a function or rows in memory, which no command line can name."""
     settings = (config["settings"].get(name) for name in ("data", "eval_data", *CODE_SETTINGS))
     values = (x for value in settings for x in (value if isinstance(value, list) else [value]))
     return any(str(x).startswith("<") and str(x).endswith(">") for x in values)

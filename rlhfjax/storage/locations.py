@@ -5,25 +5,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeAlias
-
-from upath import UPath
+from typing import TYPE_CHECKING, TypeAlias
 
 from rlhfjax.errors import UserError, first_line, require
 
-Location: TypeAlias = Path | UPath
+if TYPE_CHECKING:
+    from upath import UPath
+
+Location: TypeAlias = "Path | UPath"
 
 
 def is_address(name: object) -> bool:
     return "://" in str(name)
 
 
-def locate(name: str | Location) -> Location:
+def locate(name: "str | Location") -> Location:
     """A gs:// address gives a `UPath`, and all else a `Path`."""
     text = str(name)
     if not is_address(text) or text.startswith("file://"):
         return Path(text.removeprefix("file://")).expanduser()
     require(text.startswith("gs://"), f"{name}: an address must start with gs:// or file://.")
+    from upath import UPath  # only a bucket needs it
+
     try:
         location = UPath(text.rstrip("/"), use_listings_cache=False)  # other processes write there too
         location.fs  # noqa: B018
@@ -83,7 +86,7 @@ def _downloads() -> tempfile.TemporaryDirectory[str]:
 
 
 @as_os_error()
-def local_copy(folder: UPath, names: set[str]) -> Path:
+def local_copy(folder: "UPath", names: set[str]) -> Path:
     """A temporary folder with those of its files, which lasts as long as this process."""
     copy = Path(tempfile.mkdtemp(dir=_downloads().name))
     for name in names:

@@ -4,12 +4,9 @@ import inspect
 import typing
 from typing import Any
 
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
-
 from rlhfjax.errors import UserError, first_line
 from rlhfjax.tasks.tools import Tool
 
-_CONFIG = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
 FAULTS_SHOWN = 5
 
 
@@ -19,6 +16,9 @@ class ArgumentError(Exception):
 
 class Parameters:
     def __init__(self, tool: Tool) -> None:
+        from pydantic import ConfigDict, PydanticUserError, TypeAdapter  # a run without tools does without it
+
+        config = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
         self._signature = inspect.signature(tool)
         self._adapters: dict[str, TypeAdapter[Any]] = {}
         hints = typing.get_type_hints(tool, include_extras=True)
@@ -27,12 +27,14 @@ class Parameters:
             hint = dict[str, hint] if parameter.kind is parameter.VAR_KEYWORD else hint
             try:
                 # In a tuple, since a model or a dataclass takes no configuration from outside.
-                self._adapters[name] = TypeAdapter(tuple[hint], config=_CONFIG)
+                self._adapters[name] = TypeAdapter(tuple[hint], config=config)
             except PydanticUserError as error:
                 raise UserError(f"The tool {tool.__name__} cannot have {name} checked: {first_line(error)}") from error
 
     def validated(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The model can reach only the tool's own parameters."""
+        from pydantic import ValidationError
+
         try:
             given = self._signature.bind(**arguments).arguments
         except TypeError as error:

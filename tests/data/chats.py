@@ -80,11 +80,13 @@ class Prepared:
             settings = SimpleNamespace(unpair=unpair, reward_text=None)
             self.encoder = make_encoder(RECIPES[command], settings, self.tokenizer, renderer, limit)
         self.table = table = prepare(source, self.encoder, options)
-        self.rows, self.summary = table.rows[:], table.summary
+        self.rows, self.summary = table.rows.data.to_pydict(), table.summary
         if command == "grpo":
             self.texts = self.tokenizer.batch_decode(self.rows["tokens"])
         else:
-            self.texts = [text for row in table.rows for text in map(self._marked, row["tokens"], row["trained"])]
+            self.texts = [
+                text for row in table.rows.data.to_pylist() for text in map(self._marked, row["tokens"], row["trained"])
+            ]
 
     def _marked(self, tokens, trained):
         stretches = groupby(zip(tokens, trained, strict=True), lambda pair: pair[1])

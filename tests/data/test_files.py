@@ -50,7 +50,7 @@ def values_of(path, **options):
 
 
 def assert_clean(table):
-    rows = table.rows[:]
+    rows = table.rows.data.to_pydict()
     assert [TOKENIZER.decode(row[0]) for row in rows["tokens"]] == [
         r["prompt"] + r["completion"] + "<|endoftext|>" for r in ROWS
     ]
@@ -103,9 +103,14 @@ def test_other_ways_to_write_the_same_rows(tmp_path, name, text):
     assert_clean(table_of(saved(tmp_path, name, text)))
 
 
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
 @pytest.mark.parametrize(
     ("name", "pack"),
     [
+        ("a.jsonl.zst", lambda data: zstd(data[:9]) + zstd(data[9:])),
         ("a.jsonl.bz2", bz2.compress),
         ("a.JSONL.XZ", lzma.compress),
         ("a.jsonl", gzip.compress),
@@ -121,6 +126,12 @@ def test_the_content_tells_the_compression(tmp_path, name, pack):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_odd_text_does_not_change_the_encoding(tmp_path, text, encoding):
     assert values_of(saved(tmp_path, "a.txt", (text + "\n").encode(encoding))) == [[text]]
+
+
+def test_a_list_of_dictionaries_is_data():
+    assert_clean(table_of(ROWS))
+    with pytest.raises(UserError, match="Each row of a list must be a dictionary"):
+        table_of(["a.jsonl", "b.jsonl"])
 
 
 def test_a_byte_order_mark_comes_before_the_encoding_flag(tmp_path):
@@ -141,7 +152,7 @@ REVIEWS = "review\ngood film\nbad film\nText\nfine film\n"
 
 def test_a_named_column_keeps_the_row_that_looks_like_a_header(tmp_path):
     table = table_of(saved(tmp_path, "a.csv", REVIEWS), command="sft", text_column="review")
-    texts = [TOKENIZER.decode(row[0], skip_special_tokens=True) for row in table.rows["tokens"]]
+    texts = [TOKENIZER.decode(row[0], skip_special_tokens=True) for row in table.rows.data["tokens"].to_pylist()]
     assert texts == ["good film", "bad film", "Text", "fine film"]
 
 
@@ -235,7 +246,10 @@ def test_hub_names_and_their_splits(monkeypatch):
 
 def test_plain_text_in_another_encoding(tmp_path):
     table = table_of(saved(tmp_path, "a.txt", "Café, 007\r\n\r\nNA".encode("cp1252")), command="sft", encoding="cp1252")
-    assert [TOKENIZER.decode(row[0], skip_special_tokens=True) for row in table.rows["tokens"]] == ["Café, 007", "NA"]
+    assert [TOKENIZER.decode(row[0], skip_special_tokens=True) for row in table.rows.data["tokens"].to_pylist()] == [
+        "Café, 007",
+        "NA",
+    ]
 
 
 GOOD = '{"prompt": "a", "completion": "b", "label": true}\n'
@@ -276,6 +290,7 @@ REFUSED = [
     ("a.parquet", "not parquet", "Cannot read .*a.parquet"),
     ("a.csv.gz", gzip.compress(as_csv().encode())[:10] + b"\xff" * 40, "Cannot read .*a.csv.gz: "),
     ("a.csv.xz", lzma.compress(as_csv().encode())[:30] + bytes(200), "Cannot read .*a.csv.xz"),
+    ("a.csv.zst", zstd(as_csv().encode())[:-5], "Cannot read .*a.csv.zst"),
     ("a.csv", "\n", "a.csv has no rows"),
     ("a.csv", b"PK\x03\x04\x14\0\x06\0\x08\0\xdf\xa4", "a spreadsheet as CSV"),
     ("a.xlsx", "", "a.xlsx is a spreadsheet.*save as CSV"),

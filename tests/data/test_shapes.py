@@ -45,7 +45,9 @@ def table(gpt2, tmp_path):
 def marked(gpt2):
     def texts(table):
         """Each sequence, with what is trained in square brackets."""
-        pairs = (pair for row in table.rows for pair in zip(row["tokens"], row["trained"], strict=True))
+        pairs = (
+            pair for row in table.rows.data.to_pylist() for pair in zip(row["tokens"], row["trained"], strict=True)
+        )
         pieces = (
             [f"[{gpt2.decode(t)}]" if on else gpt2.decode(t) for t, on in zip(*pair, strict=True)] for pair in pairs
         )
@@ -122,7 +124,7 @@ def test_pairs(table, marked, row, prompt):
     end = END if prompt.endswith(CHAT) else ""  # a conversation is scored as its template writes it
     assert marked(table("reward", row)) == [f"{prompt} a good{end}", f"{prompt} a gory{end}"]
     unpaired = table("kto", row, unpair=True)
-    assert (marked(unpaired), list(unpaired.rows["label"])) == (expected, [True, False])
+    assert (marked(unpaired), unpaired.rows.data["label"].to_pylist()) == (expected, [True, False])
 
 
 def test_an_implicit_prompt_never_ends_inside_a_word(table, marked):
@@ -140,7 +142,7 @@ def test_a_label_judges_the_last_reply_and_sft_leaves_out_bad_ones(table, marked
 
 
 def test_a_token_that_merges_across_the_boundary_is_scored(table):
-    row = table("kto", {"prompt": "It was ", "completion": "good", "label": True}).rows[0]
+    row = table("kto", {"prompt": "It was ", "completion": "good", "label": True}).rows.data.to_pylist()[0]
     assert (row["tokens"], row["trained"]) == ([[1026, 373, 922, 50256]], [[False, False, True, True]])
 
 
@@ -184,7 +186,12 @@ def test_a_long_prompt_loses_its_start_and_the_cuts_are_reported(table, marked):
 )
 def test_prompts(gpt2, row, expected):
     encoder = PromptEncoder(gpt2, Renderer(copy.copy(gpt2)), 7)
-    assert gpt2.decode(prepare(datasets.Dataset.from_list([row]), encoder, DataOptions()).rows[0]["tokens"]) == expected
+    assert (
+        gpt2.decode(
+            prepare(datasets.Dataset.from_list([row]), encoder, DataOptions()).rows.data.to_pylist()[0]["tokens"]
+        )
+        == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -213,7 +220,10 @@ def test_a_reward_pair_keeps_one_prompt_and_its_closing_token(table, marked, tmp
     pair = table(
         "reward", {"prompt": "the the film", "chosen": " is" * 9, "rejected": ""}, max_length=9, tokenizer=bert
     )
-    assert bert.batch_decode(pair.rows[0]["tokens"]) == ["[CLS] film is is is is is is [SEP]", "[CLS] film [SEP]"]
+    assert bert.batch_decode(pair.rows.data.to_pylist()[0]["tokens"]) == [
+        "[CLS] film is is is is is is [SEP]",
+        "[CLS] film [SEP]",
+    ]
 
 
 def test_the_longer_answer_baseline(table):

@@ -53,7 +53,7 @@ def test_the_same_tokens_in_training_as_in_a_rollout(tagged_model, tmp_path, mon
     judge.tokenizer.chat_template = template
     data = write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": prompt, "chosen": REPLY, "rejected": "42"}])
     encoder = ScoredPairEncoder(judge.tokenizer, Renderer(judge.tokenizer), 64)
-    chosen, rejected = prepare(data, encoder, DataOptions()).rows[0]["tokens"]
+    chosen, rejected = prepare(data, encoder, DataOptions()).rows.data.to_pylist()[0]["tokens"]
     export_model(tmp_path / "judge", judge, params)
     assert tokens_in_a_rollout(tagged_model, tmp_path / "judge", prompt, monkeypatch) == chosen != rejected
     assert judge.tokenizer.convert_tokens_to_ids("<answer>") in chosen

@@ -122,7 +122,7 @@ def test_a_row_may_not_describe_a_tool_that_cannot_be_called():
     with pytest.raises(UserError, match="row 1: the row describes the tool 'seek'"):
         prepare(Dataset.from_list([row]), encoder, DataOptions())
     table = prepare(Dataset.from_list([row]), encoder, DataOptions(tools_column=""))
-    assert TOKENIZER.decode(table.rows[0]["tokens"]).startswith("add;")
+    assert TOKENIZER.decode(table.rows.data.to_pylist()[0]["tokens"]).startswith("add;")
 
 
 def test_a_call_with_an_infinite_argument_can_be_logged():

@@ -1,4 +1,4 @@
-"""From a file, a folder, a bucket, a hub name or a `Dataset` to a stream of rows that know where they came from."""
+"""From a file, a folder, a bucket, a hub name, a list or a `Dataset` to rows that know where they came from."""
 
 import os
 import shutil
@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import datasets
 import pyarrow.parquet as pq
 
 from rlhfjax.data.reading.columns import DataOptions
@@ -17,7 +16,8 @@ from rlhfjax.errors import UserError, reading, require
 from rlhfjax.storage.hub_errors import hub_failure
 from rlhfjax.storage.locations import is_address, local_copy, locate
 
-Source: TypeAlias = str | Path | datasets.Dataset
+Source: TypeAlias = str | Path | Iterable[dict[str, Any]]
+"""Rows in memory are a list or a `Dataset`."""
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
@@ -25,7 +25,7 @@ TRAIN_SPLITS, EVAL_SPLITS = ("train",), ("validation", "test", "dev")
 
 
 def source_name(source: Source) -> str:
-    return str(source) if isinstance(source, str | Path) else "the Dataset"
+    return str(source) if isinstance(source, str | Path) else "the list" if isinstance(source, list) else "the Dataset"
 
 
 def records(source: Source, options: DataOptions, splits: tuple[str, ...] = TRAIN_SPLITS) -> Iterator[Record]:
@@ -56,6 +56,9 @@ def _bucket_records(address: str, options: DataOptions, splits: tuple[str, ...])
 
 
 def _records(source: Source, options: DataOptions, splits: tuple[str, ...]) -> Iterator[Record]:
+    if isinstance(source, list):
+        require(all(isinstance(row, dict) for row in source), "Each row of a list must be a dictionary of columns.")
+        return _numbered(source_name(source), map(dict, source))
     if not isinstance(source, str | Path):
         return _dataset_records(source_name(source), source, splits)
     path = Path(os.path.expanduser(source))
@@ -80,11 +83,15 @@ def _open_dataset(name: str, suffix: str, options: DataOptions) -> Any:
     if path.is_dir():
         saved = (path / "state.json").exists() or (path / "dataset_dict.json").exists()
         require(saved, f"{name} is a folder, and not one from Dataset.save_to_disk. Name a file in it.")
-        return datasets.load_from_disk(str(path))
+        from datasets import load_from_disk  # files and lists do without the package
+
+        return load_from_disk(str(path))
     is_hub_name = suffix not in SUFFIXES and len(path.parts) <= 2 and not name.startswith(("/", ".", "~"))
     require(is_hub_name and name, f"{name}: there is no such file.")
+    from datasets import load_dataset
+
     try:
-        return datasets.load_dataset(name, options.subset)
+        return load_dataset(name, options.subset)
     except Exception as error:  # the library's errors and those of its transport share no base class
         raise UserError(
             f"{name} is no file, and the hub did not serve that data set. {hub_failure(error, name)}"
@@ -92,11 +99,13 @@ def _open_dataset(name: str, suffix: str, options: DataOptions) -> Any:
 
 
 def _dataset_records(name: str, dataset: Any, splits: tuple[str, ...]) -> Iterator[Record]:
+    from datasets import Dataset
+
     if isinstance(dataset, dict):
         split = next((split for split in splits if split in dataset), None)
         require(split, f"{name} has no {splits[0]} split. Name one of {', '.join(dataset)}, as in {name}:SPLIT.")
         dataset = dataset[split]
-    require(isinstance(dataset, datasets.Dataset), f"Data must be a path, a name or a Dataset, not {type(dataset)}.")
+    require(isinstance(dataset, Dataset), f"Data must be a path, a name, a list or a Dataset, not {type(dataset)}.")
     return _numbered(name, dataset.with_format(None))
 
 

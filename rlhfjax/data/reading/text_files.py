@@ -1,14 +1,17 @@
 """Opening text however it was saved: compressed or not, in any Unicode encoding and with any line ending."""
 
+import bz2
+import gzip
 import io
 import json
+import lzma
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
-from xopen import xopen
+import pyarrow as pa
 
 from rlhfjax.errors import UserError
 
@@ -18,15 +21,26 @@ Record = tuple[str, dict[str, Any]]
 
 _UNDECODED = re.compile("[\ud800-\udfff]")
 _RESAVE = "Save the file as UTF-8 (a spreadsheet as CSV), or pass --encoding, as cp1252 or utf-16-le."
+_UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
+    b"\x28\xb5\x2f\xfd": lambda file: io.BufferedReader(pa.CompressedInputStream(file, "zstd")),
+}
+"""By a file's first bytes, and not its name: browsers unpack a download and leave its ".gz"."""
+
+
+def _unpacked(file: io.BufferedReader) -> Any:
+    start = file.peek(8)
+    return next((unpack(file) for magic, unpack in _UNPACKERS.items() if start.startswith(magic)), file)
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
     """Bytes that do not decode come through as surrogates, so that `check_row` can name their row."""
-    # A descriptor has no name, so xopen goes by the content: browsers unpack a download and leave its ".gz".
-    with path.open("rb") as file, xopen(open(file.fileno(), "rb", closefd=False), "rb", threads=0) as unpacked:
+    with path.open("rb") as file, _unpacked(file) as unpacked:
         # This goes by the first character. Statistical detectors take some short UTF-8 and cp1252 files for UTF-16.
-        found = json.detect_encoding(cast(io.BufferedReader, unpacked).peek(4))
+        found = json.detect_encoding(unpacked.peek(4))
         has_byte_order_mark = found in ("utf-8-sig", "utf-16", "utf-32")
         try:
             text = io.TextIOWrapper(unpacked, found if has_byte_order_mark else encoding or found, "surrogateescape")

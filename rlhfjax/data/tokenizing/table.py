@@ -8,7 +8,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
-import datasets
 import numpy as np
 import pyarrow as pa
 
@@ -43,10 +42,25 @@ class Encoder(Protocol):
 TRAINED_MARKS = "⟦", "⟧"
 
 
+class Rows:
+    """An Arrow file, mapped into memory."""
+
+    def __init__(self, path: str) -> None:
+        self._chunks = list(pa.ipc.open_stream(pa.memory_map(path)))
+        self._starts = np.cumsum([0, *map(len, self._chunks)])
+        self.data = pa.Table.from_batches(self._chunks)
+        self.column_names = self.data.column_names
+
+    def take(self, indices: np.ndarray) -> pa.Table:
+        """Arrow's own `take` would first join all the chunks in memory."""
+        chunks = np.searchsorted(self._starts, indices, "right") - 1
+        rows = (self._chunks[n].slice(row, 1) for n, row in zip(chunks, indices - self._starts[chunks], strict=True))
+        return pa.Table.from_batches(rows, self.data.schema)
+
+
 @dataclass(frozen=True)
 class Table:
-    rows: datasets.Dataset
-    """Memory-mapped."""
+    rows: Rows
     digest: str
     """The same for any two sources that give the same rows."""
     summary: str
@@ -55,10 +69,10 @@ class Table:
     """Whether any row went through the chat template."""
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.rows.data)
 
     def take(self, indices: np.ndarray) -> dict[str, list[Any]]:
-        return self.rows[indices.tolist()]
+        return self.rows.take(indices).to_pydict()
 
     def column(self, name: str) -> np.ndarray:
         return self.rows.data.column(name).to_numpy()
@@ -93,11 +107,12 @@ def prepare(source: Source, encoder: Encoder, options: DataOptions, splits: tupl
                 read, written = read + len(examples), written + len(rows)
         notes, warning = counts.notes(), counts.warning(read)
         require(written, f"{name} has no rows to train on: {read:,} read{notes}. {warning}".rstrip())
-        table = datasets.Dataset.from_file(path)
+        table = Rows(path)
 
+    [example_row] = table.data.slice(0, 1).to_pylist()
     summary = (
         f"From {first[0]}: {shape.describe(first)}\n"
-        f"  {read:,} rows read, {written:,} used{notes or '; none cut or dropped'}\n{encoder.show(table[0])}"
+        f"  {read:,} rows read, {written:,} used{notes or '; none cut or dropped'}\n{encoder.show(example_row)}"
     )
     return Table(
         table, digest.hexdigest()[:16], f"{summary}\n{warning}" if warning else summary, counts.has_conversations
