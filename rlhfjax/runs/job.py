@@ -127,7 +127,8 @@ class Job(ABC):
 
         state, self.frozen = self.algorithm.init(key, **init_arguments(self.models, new_adapter if rank else None))
         self.models = {role: (model, None) for role, (model, _) in self.models.items()}
-        return state
+        # Committed to its device, as a restored state is. Otherwise a resumed run would compile every program anew.
+        return jax.device_put(state, state.step.sharding) if mesh is None else state
 
     def start(self, state: TrainState) -> None:  # noqa: B027
         """Called once, with the state that the run starts or resumes from."""
