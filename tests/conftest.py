@@ -1,14 +1,11 @@
 import gc
 import os
 import shutil
-import zlib
 from functools import cache, partial
-from unittest import mock
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
-from jax.experimental import checkify
 
 from rlhfjax.cli import allocator
 from rlhfjax.cli.threads import add_threads_for_cpu_devices
@@ -32,18 +29,6 @@ gc.set_threshold(200_000, 50, 1000)  # tracing makes many objects and few cycles
 # A run compiles once and then returns that memory. Here the next test would fault it all in again.
 allocator.tune_allocator()
 jax.monitoring.unregister_event_duration_listener(allocator._release_after_compiling)
-
-
-def numbered_by_message(check, condition, message, *arguments, **keywords):
-    """JAX numbers each check that it traces from a counter, and leaves the number in the program as dead code.
-
-    So a step that is traced a second time, as in any resumed run, would never be found in the compilation cache.
-    """
-    with mock.patch("jax._src.checkify.next_code", lambda: zlib.crc32(message.encode()) // 2, create=True):
-        check(condition, message, *arguments, **keywords)
-
-
-checkify.debug_check = partial(numbered_by_message, checkify.debug_check)
 
 
 def with_room_for_frames(function):

@@ -1,10 +1,27 @@
 """How every core function takes its arrays: widened, checked, and zeroed under the mask."""
 
+import threading
+import zlib
+from unittest import mock
+
 import chex
 import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
 from jax.typing import ArrayLike
+
+_NUMBERING = threading.Lock()
+
+
+def debug_check(condition: jax.Array, message: str) -> None:
+    """`checkify.debug_check`, numbered by its message.
+
+    JAX numbers checks from a counter, and leaves each number in the program as dead code. A program would then be found
+    in the compilation cache only if all that came before it had been traced in the same order.
+    """
+    number = zlib.crc32(message.encode()) // 2
+    with _NUMBERING, mock.patch("jax._src.checkify.next_code", lambda: number, create=True):
+        checkify.debug_check(condition, message)
 
 
 def as_float(x: ArrayLike) -> jax.Array:
@@ -20,7 +37,7 @@ def as_mask(mask: ArrayLike | None, shape: tuple[int, ...], name: str = "mask") 
     mask = jnp.asarray(mask)
     chex.assert_shape(mask, shape, custom_message=name)
     if mask.dtype != bool:
-        checkify.debug_check(jnp.all((mask == 0) | (mask == 1)), f"{name} must hold only 0 and 1")
+        debug_check(jnp.all((mask == 0) | (mask == 1)), f"{name} must hold only 0 and 1")
     return mask.astype(bool)
 
 
@@ -31,7 +48,7 @@ def masked_inputs(mask: ArrayLike | None, **arrays: ArrayLike) -> tuple[jax.Arra
     mask = as_mask(mask, floats[0].shape)
     floats = [jnp.where(mask, x, 0) for x in floats]
     for name, x in zip(arrays, floats, strict=True):
-        checkify.debug_check(jnp.all(jnp.isfinite(x)), f"{name} must be finite where the mask is true")
+        debug_check(jnp.all(jnp.isfinite(x)), f"{name} must be finite where the mask is true")
     return mask, *floats
 
 

@@ -6,10 +6,9 @@ from functools import partial
 import chex
 import jax
 import jax.numpy as jnp
-from jax.experimental import checkify
 from jax.typing import ArrayLike
 
-from rlhfjax.core._inputs import as_float, as_mask, assert_scalars
+from rlhfjax.core._inputs import as_float, as_mask, assert_scalars, debug_check
 
 TABLE_ROWS = 256
 
@@ -19,13 +18,13 @@ def policy_logits(
 ) -> jax.Array:
     """Tempered logits whose largest is 0, with -inf at excluded tokens. Masked positions become uniform."""
     assert_scalars(temperature=temperature)
-    checkify.debug_check(jnp.asarray(temperature) >= 0, "temperature must not be negative")
+    debug_check(jnp.asarray(temperature) >= 0, "temperature must not be negative")
     logits = as_float(logits)
     is_allowed = as_mask(allowed, logits.shape, "allowed")
     real = as_mask(mask, logits.shape[:-1])[..., None]
     logits = jnp.where(real, jnp.where(is_allowed, logits, -jnp.inf), 0)
     largest = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-    checkify.debug_check(jnp.all(jnp.isfinite(largest)), "logits must not be NaN, and must leave an allowed token")
+    debug_check(jnp.all(jnp.isfinite(largest)), "logits must not be NaN, and must leave an allowed token")
 
     # Shift before dividing: GPT-2's logits lie near -100, and a low temperature would magnify their rounding.
     if isinstance(temperature, int | float) and temperature > 0:
@@ -121,7 +120,7 @@ def token_logprobs(
     mask = as_mask(mask, tokens.shape)
     tokens = jnp.where(mask, tokens, 0).astype(int)
     known = (tokens >= 0) & (tokens < logits.shape[-1])
-    checkify.debug_check(jnp.all(known), "token ids must lie in the vocabulary")
+    debug_check(jnp.all(known), "token ids must lie in the vocabulary")
     logprobs = _logprob(policy_logits(logits, temperature, allowed, mask), tokens)
     return jnp.where(mask, jnp.where(known, logprobs, jnp.nan), 0)
 

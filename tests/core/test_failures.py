@@ -11,6 +11,7 @@ import pytest
 from pytest import approx
 
 import rlhfjax as rl
+from rlhfjax.core._inputs import masked_inputs
 
 ONE = np.ones(1, np.float32)
 
@@ -20,6 +21,12 @@ def test_top_k_sampling_gives_the_kl_of_what_was_sampled():
     token, logprob = rl.sample_tokens(jax.random.key(0), pi, top_k=1)
     assert rl.kl_k1(logprob, rl.token_logprobs(ref, token)) == approx(0.105, abs=1e-3)
     assert rl.kl_exact(pi, ref, allowed=rl.allowed_tokens(pi, top_k=1)) == approx(0.105, abs=1e-3)
+
+
+def test_a_program_does_not_depend_on_the_checks_that_were_traced_before_it():
+    """Or the compilation cache would miss it."""
+    first, second = (jax.jit(lambda x: masked_inputs(x, x=x)).lower(ONE).as_text() for _ in range(2))
+    assert first == second
 
 
 def test_a_banned_eos_gives_a_positive_kl():

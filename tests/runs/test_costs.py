@@ -1,6 +1,7 @@
 """What a run compiles, pads and overlaps, counted and never timed."""
 
 import logging
+import re
 
 import datasets
 import jax
@@ -50,6 +51,21 @@ def test_one_long_prompt_widens_only_its_steps_and_drifting_lengths_compile_noth
     assert len({line["response_length"] for line in lines}) > 4
     names = "empty", "prefill", "admit", "decode", "reference_pass", "train_step"
     assert [caplog.text.count(f"Compiling jit({name})") for name in names] == [2] * 6
+
+
+@pytest.mark.usefixtures("own_programs")
+def test_a_resumed_run_finds_every_program_in_the_cache(tiny_model, tmp_path, caplog, one_device):
+    """It traces its programs again, after other ones, and gives them a state that was read from a checkpoint."""
+
+    def cache_keys(steps):
+        caplog.clear()
+        with caplog.at_level(logging.DEBUG, "jax._src.compiler"):
+            train_grpo(grpo_settings(tiny_model, tmp_path / "run", steps=steps, max_prompt_tokens=2))
+        return set(re.findall(r"with key '(jit_[\w-]+)'", caplog.text))
+
+    first, resumed = cache_keys(1), cache_keys(2)
+    assert {key.partition("-")[0] for key in resumed} >= {"jit_prefill", "jit_decode", "jit_train_step"}
+    assert resumed <= first
 
 
 def test_the_next_batch_is_made_and_the_last_step_logged_once_the_devices_have_work(
