@@ -108,3 +108,4 @@ def test_the_jobset_holds_a_command_that_fits_its_slices():
     mesh = mesh_sizes(settings.mesh, chips * slices["replicas"])
     settings.check_devices(chips * slices["replicas"], mesh["data"] * mesh["fsdp"])
     assert settings.distributed and mesh["data"] == slices["replicas"]
+    assert pod["serviceAccountName"] and not pod.get("hostNetwork"), "such a pod would act as its node's account"

@@ -1,11 +1,14 @@
 # One run on GKE, over two v6e slices of 16 chips. After a preemption or a failure all its pods start again, and resume.
 #
+#   kubectl create serviceaccount rlhfjax
 #   kubectl create secret generic rlhfjax --from-env-file=secrets.env    # HF_TOKEN=..., WANDB_API_KEY=...
 #   kubectl apply -f scripts/pods/jobset.yaml
 #
-# The cluster needs the JobSet controller, and a node pool for each slice. Replace IMAGE with one that has
-# `pip install ".[tpu,gcs,math]"` and your reward's file, and BUCKET with one on which the service account has
-# roles/storage.objectUser.
+# The cluster needs the JobSet controller, and a node pool for each slice, with Workload Identity Federation. Replace
+# IMAGE with one that has `pip install ".[tpu,gcs,math]"` and your reward's file, and BUCKET with one on which the
+# Kubernetes service account has roles/storage.objectUser.
+#
+# The pods stay off the host's network, where they would act as the node's account and not as this one.
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:
@@ -30,8 +33,6 @@ spec:
               serviceAccountName: rlhfjax
               restartPolicy: Never
               terminationGracePeriodSeconds: 600 # SIGTERM finishes the step and saves
-              hostNetwork: true
-              dnsPolicy: ClusterFirstWithHostNet
               nodeSelector:
                 cloud.google.com/gke-tpu-accelerator: tpu-v6e-slice
                 cloud.google.com/gke-tpu-topology: 4x4
@@ -50,7 +51,6 @@ spec:
                     - --microbatch-size=32
                     - --max-prompt-tokens=512
                     - --max-new-tokens=1024
-                    - --dtype=bfloat16
                     - --remat
                     - --distributed
                   envFrom:
