@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from rlhfjax.errors import UserError
 from rlhfjax.hub import export, export_model, files, load_classifier, load_policy
+from rlhfjax.hub.architectures.rope import rope_of
 from rlhfjax.models.quantization import dequantize
 from tests.tiny import edit_json, flat
 
@@ -158,3 +159,23 @@ def test_yarn_lengthens_the_context(tiny_family, tmp_path):
     yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
     edit_json(folder / "config.json", max_position_embeddings=32, rope_parameters=yarn)
     assert load_policy(folder)[0].network.max_positions == 128
+
+
+@pytest.mark.parametrize(
+    ("given", "scale"),
+    [
+        ({"attn_factor": 0.8782488562869419}, 1.138629),  # as in DeepSeek-R1-0528-Qwen3-8B
+        ({"finetuned": True, "extrapolation_factor": 2}, 1.138629),
+        ({"mscale": 2.0}, 1.138629),
+        ({"mscale": 2.0, "mscale_all_dim": 1.0}, 1.121751),
+        ({"mscale": 2.0, "mscale_all_dim": 1.0, "attention_factor": 1.3}, 1.3),
+    ],
+)
+def test_yarn_is_scaled_as_in_transformers(given, scale):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 32768}
+    assert rope_of(yarn | given, 128, 131072) == (rope_of(yarn, 128, 131072).frequencies, pytest.approx(scale))
+
+
+def test_an_option_of_another_type_of_rope_changes_nothing():
+    plain = {"rope_type": "default", "rope_theta": 1e4}
+    assert rope_of(plain | {"factor": 8.0, "attention_factor": 2.0}, 8, 64) == rope_of(plain, 8, 64)

@@ -23,6 +23,7 @@ T5 |= {"decoder_start_token_id": 0, "relative_attention_num_buckets": 8, "relati
 SLIDING, FULL = "sliding_attention", "full_attention"
 MIXED = DECODER | {"sliding_window": 5, "num_hidden_layers": 3, "layer_types": [SLIDING, FULL, SLIDING]}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
+OTHER_SCALES = {"attn_factor": 0.5, "mscale": 2.0, "mscale_all_dim": 0.5}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [9.0] * 3}
 LONGROPE |= {"rope_theta": 100.0, "partial_rotary_factor": 0.75}
 GEMMA = MIXED | {"head_dim": 12, "query_pre_attn_scalar": 5}
@@ -44,7 +45,7 @@ FAMILIES = {
         DECODER | {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"type": "linear", "factor": 2.0}},
     ),
     "mistral": ("mistral", DECODER | {"sliding_window": 5, "head_dim": 6}),
-    "qwen2": ("qwen2", MIXED | {"use_sliding_window": True, "rope_parameters": YARN}),
+    "qwen2": ("qwen2", MIXED | {"use_sliding_window": True, "rope_parameters": YARN | OTHER_SCALES}),
     "qwen3": ("qwen3", DECODER | {"head_dim": 12, "tie_word_embeddings": True}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
     "gemma3": ("gemma3_text", GEMMA3),
