@@ -1,7 +1,7 @@
 """`rlhfjax plan`: a run's flags, compiled for a pod that is not there."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from rlhfjax.cli.plan_table import plan_table
 from rlhfjax.data.reading.sources import Source
 from rlhfjax.errors import UserError, require
 from rlhfjax.parallel import make_mesh
+from rlhfjax.parallel.devices import default_dtype
 from rlhfjax.plan.chips import chip_of
 from rlhfjax.plan.lengths import Lengths, model_positions, read_lengths, with_usual_lengths
 from rlhfjax.plan.measure import Plan, make_plan, with_mean_times
@@ -57,6 +58,7 @@ def run_plan(flags: list[str]) -> int:
 
 def _plan(s: Any) -> Plan:
     devices, capacity = pod(s.topology)
+    s = replace(s, dtype=s.dtype or default_dtype(devices[0]))
     lengths = _lengths(s)
 
     def mesh_of(s: Any) -> Any:

@@ -85,7 +85,7 @@ AS_OURS = {
 }
 """The one value of each that is what we do anyway."""
 SWITCHES = """
-push_to_hub fp16 bf16 packing sync_ref_model use_weighting use_adaptive_entropy lora_dropout use_dora use_rslora
+push_to_hub fp16 packing sync_ref_model use_weighting use_adaptive_entropy lora_dropout use_dora use_rslora
 warmup_ratio cpo_alpha early_stopping use_bnb_nested_quant load_best_model_at_end load_in_4bit load_in_8bit report_to
 """
 """These ask for nothing when they are false, 0 or empty. No option does when it is null."""
@@ -108,7 +108,7 @@ CHOICES: dict[str, dict[Any, Values]] = {
     "optim": {
         name: {"optimizer": name.partition("_")[0]} for name in ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd")
     },
-    "bf16": {True: {"dtype": "bfloat16"}},
+    "bf16": {True: {"dtype": "bfloat16"}, False: {"dtype": "float32"}},
     "torch_dtype": {"bfloat16": {"dtype": "bfloat16"}, "float32": {"dtype": "float32"}, "auto": {}},
     "load_in_4bit": {True: {"quantize": "nf4"}},
     "load_in_8bit": {True: {"quantize": "int8"}},
@@ -129,7 +129,9 @@ def translate(path: Location, given: Values, command: str, defaults: Values, ove
         return own
     found: Values = {}
     refused: list[str] = []
-    if own.get("dtype") == "auto":
+    # TRL multiplies in bfloat16 if it loads the weights so, or if bf16 casts them.
+    is_narrow = given.get("bf16") is True or given.get("torch_dtype") == "bfloat16"
+    if own.get("dtype") == "auto" or (is_narrow and own.get("dtype") == "float32"):
         del own["dtype"]
     if 0 < (_number(own.get("warmup_steps")) or 0) < 1:  # a share of the run
         rest["warmup_steps"] = own.pop("warmup_steps")
@@ -160,6 +162,8 @@ def translate(path: Location, given: Values, command: str, defaults: Values, ove
         take(("sapo_temperature_pos", "sapo_temperature_neg"), lambda: _sapo_temperatures(given))
     for name in [name for name in rest if name not in ignored]:
         take([name], lambda name=name: _one_option(name, given, command))  # type: ignore[misc]
+    if is_narrow:
+        found["dtype"] = "bfloat16"
     if own.get("weight_decay"):
         found.setdefault("optimizer", "adamw")
 

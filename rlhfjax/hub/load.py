@@ -15,6 +15,7 @@ from rlhfjax.hub.source import Source
 from rlhfjax.hub.weights import Storage
 from rlhfjax.models import Classifier, Policy
 from rlhfjax.models.networks.layers import RematPolicy
+from rlhfjax.parallel.devices import default_dtype
 
 Network = TypeVar("Network", Policy, Classifier)
 
@@ -43,7 +44,7 @@ class Pretrained(Generic[Network]):
 def load_policy(
     name: str | Path,
     *,
-    dtype: str = "float32",
+    dtype: str | None = None,
     remat: bool | RematPolicy = False,
     storage: Storage = "float32",
     mesh: Mesh | None = None,
@@ -52,7 +53,8 @@ def load_policy(
 
     Args:
         name: a hub name, a folder, a run folder or a PEFT adapter.
-        dtype: that of the matrix products, "float32" or "bfloat16".
+        dtype: that of the matrix products, "float32" or "bfloat16". By default it is bfloat16 on a TPU or an NVIDIA
+            GPU from Ampere on, and float32 elsewhere. The weights' type does not depend on it.
         remat: save memory by computing each block again in the backward pass. "attention" keeps attention's output,
             and "projections" its queries, keys and values too.
         storage: for a base under LoRA. Its blocks' matrices can keep the "checkpoint"'s type, or be "nf4" or "int8".
@@ -73,7 +75,7 @@ def load_policy(
     require(not is_classifier, f"{name} is a classifier or a reward model. A policy must be a language model.")
     tokenizer = source.tokenizer()
     config.tie_word_embeddings = config.tie_word_embeddings and not source.weights.has_own_output()
-    ours = architecture.config(config, dtype=jnp.dtype(dtype), remat=remat)
+    ours = architecture.config(config, dtype=_product_type(dtype, mesh), remat=remat)
     policy = architecture.policy(ours, source.eos_tokens(tokenizer))
     params = source.read(jax.eval_shape(lambda: architecture.init(jax.random.key(0), ours)), storage, mesh)
     return Pretrained(policy, tokenizer, config, source.base.address, source), params
@@ -82,7 +84,7 @@ def load_policy(
 def load_classifier(
     name: str | Path,
     *,
-    dtype: str = "float32",
+    dtype: str | None = None,
     remat: bool | RematPolicy = False,
     storage: Storage = "float32",
     mesh: Mesh | None = None,
@@ -98,7 +100,7 @@ def load_classifier(
     architecture, config = source.architecture, source.config
     if architecture.classifier is None:
         raise UserError(f"{name} is a {config.model_type} model, which cannot score text. {_others('classifier')}")
-    ours = architecture.config(config, dtype=jnp.dtype(dtype), remat=remat)
+    ours = architecture.config(config, dtype=_product_type(dtype, mesh), remat=remat)
     head = source.weights.find(("score", "kernel"))
     if not source.adapts_head and architecture.classifier_class not in (
         config.architectures or [architecture.classifier_class]
@@ -124,6 +126,10 @@ def load_classifier(
     shapes = jax.eval_shape(lambda: architecture.init(jax.random.key(0), ours, len(labels)))
     params = source.read(shapes, storage, mesh, new_head_key)
     return Pretrained(architecture.classifier(ours, labels), tokenizer, config, source.base.address, source), params
+
+
+def _product_type(dtype: str | None, mesh: Mesh | None) -> Any:
+    return jnp.dtype(dtype or default_dtype(jax.local_devices()[0] if mesh is None else mesh.devices.flat[0]))
 
 
 def _others(role: str) -> str:

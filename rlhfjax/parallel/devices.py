@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import chex
 import jax
@@ -17,6 +17,13 @@ from rlhfjax.parallel.pmap import pmap_algorithm
 from rlhfjax.parallel.rows import flat_mesh, own_rows, row_sharding, to_devices
 
 Algorithm = TypeVar("Algorithm", bound=Any)
+Dtype = Literal["float32", "bfloat16"]
+
+
+def default_dtype(device: Any) -> Dtype:
+    """For matrix products: bfloat16 on a TPU or an NVIDIA GPU of compute capability 8 or more, and else float32."""
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]  # AMD's are names, such as gfx942
+    return "bfloat16" if device.platform == "tpu" or (major.isdigit() and int(major) >= 8) else "float32"
 
 
 class Devices:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh
@@ -15,6 +15,7 @@ from rlhfjax.hub import Pretrained, load_classifier, load_policy
 from rlhfjax.hub.weights import Storage
 from rlhfjax.models.networks.layers import RematPolicy
 from rlhfjax.models.quantization import Quantization
+from rlhfjax.parallel.devices import Dtype
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +24,7 @@ class ModelOptions:
     """Train LoRA adapters of this rank, and not the weights themselves; 0 trains the weights."""
     quantize: Quantization | None = None
     """With LoRA, hold the matrices under the adapter in 4 or 8 bits."""
-    dtype: Literal["float32", "bfloat16"] = "float32"
+    dtype: Dtype | None = None
     """The type of the matrix products. Weights and logits stay float32."""
     remat: bool = False
     """Gradient checkpointing: save memory by computing each block again in the backward pass."""
@@ -33,7 +34,9 @@ class ModelOptions:
 
     def __post_init__(self) -> None:
         require_not_negative(self, "lora_rank")
-        require(self.dtype in ("float32", "bfloat16"), f"--dtype must be float32 or bfloat16, not {self.dtype!r}.")
+        require(
+            self.dtype in (None, "float32", "bfloat16"), f"--dtype must be float32 or bfloat16, not {self.dtype!r}."
+        )
         require(self.quantize in (None, "nf4", "int8"), f"--quantize must be nf4 or int8, not {self.quantize!r}.")
 
     @property

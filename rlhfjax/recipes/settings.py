@@ -106,6 +106,7 @@ class RunSettings(HostOptions, MonitoringOptions, DataOptions, ModelOptions, Opt
         """For --help: what the settings whose default is None come to."""
         return {
             "learning_rate": f"{cls.usual_rate:g}, or {10 * cls.usual_rate:g} with --lora-rank",
+            "dtype": "bfloat16 on an accelerator that has it, and else float32",
             "microbatch_size": "as many as fit in memory",
         }
 

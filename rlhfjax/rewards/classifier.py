@@ -57,7 +57,8 @@ class ClassifierReward:
         self, name: str | Path, label: str | None = None, *, mesh: Mesh | None = None, text: RewardText | None = None
     ) -> None:
         check_reward_text(text)
-        self._model, self._params = load_classifier(name, storage="checkpoint", mesh=mesh)
+        # In float32 on every device, so that scores do not depend on the type that a run trains in.
+        self._model, self._params = load_classifier(name, dtype="float32", storage="checkpoint", mesh=mesh)
         self._format = RewardFormat(self._model.tokenizer, text or _trained_form(name, self._model))
         self._mesh = mesh
         self._sharded: Any = None if mesh is None else sharded_scorer(self._model.network, mesh)

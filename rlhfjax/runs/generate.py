@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import jax
 import numpy as np
@@ -18,6 +17,7 @@ from rlhfjax.data.tokenizing.tokens import PromptTokenizer
 from rlhfjax.errors import require, require_between, require_positive
 from rlhfjax.models import Sampling
 from rlhfjax.models.quantization import Quantization
+from rlhfjax.parallel.devices import Dtype
 from rlhfjax.recipes.defaults import ending_turns, response_tokens
 from rlhfjax.runs.as_trained import as_trained
 from rlhfjax.runs.machine import enable_compilation_cache
@@ -38,8 +38,8 @@ class GenerateSettings(Sampling, ChatOptions):
     """Rows at once. The samples do not depend on it."""
     seed: int = 0
     """Seeds the samples."""
-    dtype: Literal["float32", "bfloat16"] = "float32"
-    """The type of the matrix products."""
+    dtype: Dtype | None = None
+    """The type of the matrix products. By default bfloat16 on an accelerator that has it, and else float32."""
     quantize: Quantization | None = None
     """Hold the blocks' matrices in 4 or 8 bits."""
 

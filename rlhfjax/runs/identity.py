@@ -25,7 +25,7 @@ FREE_SETTINGS |= {"deterministic", "csv_quotes", "history_column"}
 FREE_SETTINGS |= {x.name for kind in (HostOptions, MonitoringOptions, EvalSampling) for x in dataclasses.fields(kind)}
 CODE_SETTINGS = ("reward", "loss", "advantages", "tools", "environment")
 OPEN_SETTINGS = {"chat", "max_new_tokens", "max_prompt_tokens", "max_observation_tokens", "max_length", "reward_text"}
-OPEN_SETTINGS |= {"decay_all_weights", "scale_by_weights"}
+OPEN_SETTINGS |= {"decay_all_weights", "scale_by_weights", "dtype"}
 """Where they are not given, a run that resumes has them as they were recorded."""
 READ_ANEW = (
     ". If that file is unchanged, the release that started this run read some of its rows wrongly, as CHANGELOG.md "

@@ -21,7 +21,7 @@ from rlhfjax.hub import Pretrained, export_adapter, export_model
 from rlhfjax.learning.state import Metrics
 from rlhfjax.models import init_lora, place_weights
 from rlhfjax.models.lora import overlay
-from rlhfjax.parallel.devices import Devices
+from rlhfjax.parallel.devices import Devices, default_dtype
 from rlhfjax.parallel.digests import arrays_digest
 from rlhfjax.plan.lengths import token_counts
 from rlhfjax.recipes.defaults import ending_turns, uses_chat
@@ -68,14 +68,15 @@ class Job(ABC):
         self.recipe, (self.settings, self.digests) = recipe, with_functions(settings)
         self.devices = Devices(settings.mesh)
         settings.check_devices(self.devices.count, self.devices.row_shards)
-        loader = checkpoint_loader(section(settings, ModelOptions), self.devices.mesh, settings.seed)
+        self.chosen: Record = {}
+        """The settings that were left open, as the model, the data and the devices decide them."""
+        self.choose(dtype=default_dtype(jax.local_devices()[0]))
+        loader = checkpoint_loader(section(self.settings, ModelOptions), self.devices.mesh, settings.seed)
         say(describe(self.devices))
         self.models = recipe.load(settings, with_checkpoints(loader, self.devices.mesh))
         check_one_vocabulary(self.models)
         self.model = self.models["model"][0]
         self.digests |= {role: arrays_digest(weights) for role, (_, weights) in self.models.items()}
-        self.chosen: Record = {}
-        """The settings that were left open, as the model, the data and the memory decide them."""
         # A student stops where its teacher would.
         self._ends = self.models["reference"][0].eos_tokens if getattr(settings, "distils", False) else ()
         self.choose(chat=uses_chat(settings, self.model.tokenizer, (*self.model.eos_tokens, *self._ends)))
@@ -101,7 +102,7 @@ class Job(ABC):
         spelled = {True: "--chat", False: "--no-chat"}
         flags = (spelled[x] if name == "chat" else f"{flag(name)} {x}" for name, x in self.chosen.items())
         if self.chosen:
-            say(f"Chosen for this model, data and memory: {' '.join(flags)}")
+            say(f"Chosen for this model, data and machine: {' '.join(flags)}")
 
     def read_data(self, encoder: Encoder) -> None:
         s, options = self.settings, section(self.settings, DataOptions)

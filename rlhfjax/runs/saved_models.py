@@ -77,18 +77,18 @@ class SavedModel:
         named = source.architecture.classifier_class in (source.config.architectures or ())
         return named or source.adapts_head or source.architecture.policy is None
 
-    def policy(self, dtype: str, quantize: Quantization | None, mesh: Mesh | None) -> Loaded:
+    def policy(self, dtype: str | None, quantize: Quantization | None, mesh: Mesh | None) -> Loaded:
         return self.load(partial(load_for_text, dtype=dtype, mesh=mesh), quantize or "checkpoint", mesh)
 
-    def as_saved(self, dtype: str, quantize: Quantization | None, mesh: Mesh | None) -> Loaded:
+    def as_saved(self, dtype: str | None, quantize: Quantization | None, mesh: Mesh | None) -> Loaded:
         """A classifier or a policy, whichever it is."""
         return self.load(self._reader(dtype, mesh), quantize or "checkpoint", mesh, self.is_classifier)
 
-    def starting_model(self, dtype: str, mesh: Mesh | None) -> Loaded:
+    def starting_model(self, dtype: str | None, mesh: Mesh | None) -> Loaded:
         """The model that its run started from, as the run held it."""
         return self._start_unchanged(self._reader(dtype, mesh), mesh, self.is_classifier)
 
-    def _reader(self, dtype: str, mesh: Mesh | None) -> Load:
+    def _reader(self, dtype: str | None, mesh: Mesh | None) -> Load:
         if not self.is_classifier:
             return partial(load_for_text, dtype=dtype, mesh=mesh)
         # A checkpoint's run gave its starting model a head, which the seed decides.

@@ -72,7 +72,10 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a decoder-only model")
     parser.add_argument("--peak-tflops", type=float, help="the maker's figure; by default, a large product is timed")
     arguments = parser.parse_args()
-    (model, params), exact = load_policy(arguments.model, dtype="bfloat16"), load_policy(arguments.model)[0]
+    (model, params), exact = (
+        load_policy(arguments.model, dtype="bfloat16"),
+        load_policy(arguments.model, dtype="float32")[0],
+    )
     policy, keys = model.network, jax.random.split(jax.random.key(0), rows)
 
     prompts = Prompts(jnp.array([model.tokenizer.encode("The film was")[-1:]] * rows), jnp.ones((rows, 1), bool))

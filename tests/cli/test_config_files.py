@@ -45,9 +45,24 @@ adam_epsilon: 1e-8\nmax_completion_length: 64\nweight_decay: 0.1"""
 def test_one_name_means_what_it_does_in_each_trainer(parsed):
     assert parsed("grpo", PLACES + "beta: 0.0").no_reference
     assert parsed("grpo", PLACES + "beta: 0.0", "--kl-coef=0.05").kl_coef == 0.05
-    assert parsed("kto", PLACES + "loss_type: kto\ndtype: auto").dtype == "float32"
+    assert parsed("kto", PLACES + "loss_type: kto\ndtype: auto").dtype is None
     s = parsed("dpo", PLACES + "beta: 0.3\nloss_type: [ipo]\nrpo_alpha: 1.0\nper_device_train_batch_size: 2")
     assert (s.beta, s.loss, s.sft_coef, s.batch_size) == (0.3, "ipo", 1.0, 8)
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype"),
+    [
+        ("bf16: false", "float32"),
+        ("bf16: null", None),
+        ("bf16: true\ntorch_dtype: float32", "bfloat16"),
+        ("bf16: true\ndtype: float32", "bfloat16"),
+        ("torch_dtype: bfloat16\nbf16: false", "bfloat16"),
+        ("dtype: bfloat16\nbf16: false", "bfloat16"),
+    ],
+)
+def test_products_have_the_type_that_they_have_in_trl(parsed, text, dtype):
+    assert parsed("sft", PLACES + text).dtype == dtype
 
 
 def test_all_that_cannot_be_taken_is_listed_at_once(parsed):

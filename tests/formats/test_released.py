@@ -48,7 +48,8 @@ def test_its_reward_model_scores_conversations_as_it_did(in_a_copy):
 
 
 @pytest.mark.parametrize("folder", ["1-defaults", "2"])
-def test_the_command_as_typed_resumes_it_with_the_settings_that_it_recorded(folder, in_a_copy, capsys):
+def test_the_command_as_typed_resumes_it_with_the_settings_that_it_recorded(folder, in_a_copy, capsys, monkeypatch):
+    monkeypatch.setattr("rlhfjax.runs.job.default_dtype", lambda device: "bfloat16")  # as on an accelerator
     in_a_copy(folder)
     for command in map(str.split, Path("commands.txt").read_text().splitlines()):
         run = command[-1]

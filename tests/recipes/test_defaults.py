@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from rlhfjax.cli import main
 from rlhfjax.cli.flags import parse
 from rlhfjax.errors import UserError
 from rlhfjax.hub import load_policy
+from rlhfjax.parallel.devices import default_dtype
 from rlhfjax.recipes import RECIPES
 from rlhfjax.recipes.defaults import response_tokens
 from rlhfjax.runs import memory
@@ -69,11 +71,43 @@ def first_text(job):
 def test_a_chat_model_gets_its_template_a_whole_prompt_and_room_to_end(job, capsys):
     found = job([{"question": LONG}])
     assert first_text(found) == f"[user]{LONG}<|endoftext|>[assistant]"
-    assert found.chosen == {"chat": True, "max_new_tokens": 512, "microbatch_size": 8, "rollout_slots": 8}
+    assert found.chosen == {
+        "dtype": "float32",
+        "chat": True,
+        "max_new_tokens": 512,
+        "microbatch_size": 8,
+        "rollout_slots": 8,
+    }
     said = capsys.readouterr().err
     assert "--chat --max-new-tokens 512 --microbatch-size 8 --rollout-slots 8" in said and "from 'question'" in said
     assert first_text(job([{"question": "It"}], chat=False)) == "It"
     assert first_text(job([{"question": "It"}], model=found.settings.model.with_name("base"))) == "It"
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [("7.5", "float32"), ("8.0", "bfloat16"), ("12.0", "bfloat16"), ("gfx942", "float32")]
+)
+def test_an_accelerator_multiplies_in_bfloat16_if_it_has_it(capability, dtype):
+    assert default_dtype(SimpleNamespace(platform="gpu", compute_capability=capability)) == dtype
+    assert (default_dtype(SimpleNamespace(platform="tpu")), default_dtype(jax.devices()[0])) == ("bfloat16", "float32")
+
+
+def test_a_run_records_the_type_of_its_devices_and_keeps_it_on_others(tiny_model, tmp_path, monkeypatch):
+    def sampled_type(**given):
+        network = Generator(GenerateSettings(model=tmp_path, **given)).model.network
+        return network.for_decoding.args[0].dtype
+
+    settings = SFTSettings(model=tiny_model, data=[{"text": "It is"}] * 2, out=tmp_path, batch_size=2, steps=1)
+    with monkeypatch.context() as accelerator:
+        for module in ("runs.job", "hub.load"):
+            accelerator.setattr(f"rlhfjax.{module}.default_dtype", lambda device: "bfloat16")
+        train_sft(settings)
+        assert (sampled_type(), sampled_type(dtype="float32")) == ("bfloat16", "float32")
+    assert len(train_sft(dataclasses.replace(settings, steps=2))) == 2
+    assert json.loads((tmp_path / "config.json").read_text())["settings"]["dtype"] == "bfloat16"
+    assert sampled_type() == "float32"
+    with pytest.raises(UserError, match="its --dtype is bfloat16, not float32"):
+        train_sft(dataclasses.replace(settings, dtype="float32"))
 
 
 def test_offline_rows_are_whole_and_in_the_template(job):

@@ -96,7 +96,7 @@ def test_only_a_single_process_gets_a_default_compilation_cache(hosts, tmp_path,
 def test_out_of_memory_gets_one_message_with_the_flags(sft, monkeypatch):
     monkeypatch.setattr(offline.OfflineJob, "step", lambda *_: jnp.ones(2**46, jnp.int8).block_until_ready())
     with pytest.raises(UserError, match=r"^Out of memory .*a smaller --microbatch-size, or --remat, or --dtype"):
-        sft()
+        sft(dtype="float32")
 
 
 def test_a_full_temporary_folder_gets_one_message(sft, monkeypatch):

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from rlhfjax.data.reading.sources import Source
 from rlhfjax.errors import require, require_between, require_not_negative, require_positive
 from rlhfjax.models.quantization import Quantization
+from rlhfjax.parallel.devices import Dtype
 from rlhfjax.recipes.loading import ModelOptions
 from rlhfjax.sampling import Sampling
 from rlhfjax.tasks.options import TaskOptions
@@ -40,8 +40,8 @@ class EvalSettings(Sampling, TaskOptions, _Subjects):
     """Rows at once, over all devices. The samples do not depend on it."""
     seed: int = 0
     """Seeds the samples."""
-    dtype: Literal["float32", "bfloat16"] = "float32"
-    """The type of the matrix products."""
+    dtype: Dtype | None = None
+    """The type of the matrix products. By default bfloat16 on an accelerator that has it, and else float32."""
     quantize: Quantization | None = None
     """Hold the blocks' matrices in 4 or 8 bits."""
     mesh: str | None = None
