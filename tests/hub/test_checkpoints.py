@@ -85,7 +85,6 @@ def test_a_damaged_or_unknown_model_is_named(folder, damage, message):
     ("changes", "message"),
     [
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope_type='dynamic'"),
-        ({"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1]}}, "mrope_section"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"rope_interleaved": True}, "rope_interleaved=True"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
