@@ -15,7 +15,7 @@ OUTLIER_FACTOR = 50
 REWARD_METRICS = ("chosen_reward", "rejected_reward", "desirable_reward", "undesirable_reward")
 
 
-def tolerance(dtype: str) -> float:
+def tolerance(dtype: str | None) -> float:
     """Unless told otherwise, accelerators multiply float32 matrices in fewer bits."""
     exact = jax.default_backend() == "cpu" or jax.config.values["jax_default_matmul_precision"] in (
         "highest",
@@ -34,7 +34,7 @@ def _verdict(facts: list[str], faults: list[str], allowed: float) -> str:
     return f"Self-check passed: {', and '.join(facts)}."
 
 
-def check_rollout(line: dict[str, Any], sampling: Sampling, dtype: str, starts_as_reference: bool) -> str | None:
+def check_rollout(line: dict[str, Any], sampling: Sampling, dtype: str | None, starts_as_reference: bool) -> str | None:
     """None if this step cannot tell, as when no response was scored or the loss is not finite."""
     allowed, faults = tolerance(dtype) / min(sampling.temperature, 1), []
     largest, usual = line["start_ratio_error"], math.sqrt(2 * line["start_approx_kl"])
@@ -57,7 +57,7 @@ def check_rollout(line: dict[str, Any], sampling: Sampling, dtype: str, starts_a
     return _verdict(facts, faults, tolerance(dtype))
 
 
-def check_reference(line: dict[str, Any], beta: float, dtype: str) -> str | None:
+def check_reference(line: dict[str, Any], beta: float, dtype: str | None) -> str | None:
     """For KTO and DPO, whose rewards are beta times a sequence's log-ratio."""
     if line["step"] > 0 or not math.isfinite(line["loss"]):
         return None

@@ -299,7 +299,7 @@ def test_flops_have_the_turns_of_every_loop_multiplied_in():
 
 @pytest.mark.slow
 def test_generation_gathers_no_weights_and_a_crowded_chip_gets_advice(tiny_family):
-    sizes = {"batch_size": 4, "max_prompt_tokens": 6, "max_new_tokens": 4, "ppo_epochs": 2}
+    sizes = {"batch_size": 4, "max_prompt_tokens": 6, "max_new_tokens": 4, "ppo_epochs": 2, "dtype": "float32"}
     plan = make_plan(
         PPOSettings(model=tiny_family("llama"), data="", out="", reward="", **sizes), make_mesh("fsdp=4"), 10**4
     )

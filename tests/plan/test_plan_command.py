@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -106,7 +107,7 @@ def test_a_proposal_fits_when_it_is_given_as_flags(plan, pod):
 @pytest.fixture
 def shape(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
-    return {"model": str(tmp_path), "data": "", "out": ""}
+    return {"model": str(tmp_path), "data": "", "out": "", "dtype": "float32"}
 
 
 def test_every_host_downloads_a_hub_model_and_holds_its_part_of_a_checkpoint(shape, monkeypatch):
@@ -162,3 +163,13 @@ def test_each_try_relieves_the_crowded_phase_and_keeps_what_was_given(shape):
 def test_a_length_past_the_models_context_is_refused(plan):
     status, _, said = plan("sft --max-length=65")
     assert status == 2 and "--max-length 65 passes the model's 64 positions" in said
+
+
+def test_the_planned_devices_decide_the_type_and_not_this_machine(plan, monkeypatch):
+    chip, planned = SimpleNamespace(platform="tpu"), []
+    monkeypatch.setattr(command, "pod", lambda _: ([chip], 2**30))
+    monkeypatch.setattr(command, "make_mesh", lambda *_: None)
+    monkeypatch.setattr(command, "make_plan", lambda s, *_: planned.append(s.dtype) or {"fits": True})
+    plan("sft")
+    plan("sft --dtype=float32")
+    assert planned == ["bfloat16", "float32"]

@@ -220,6 +220,7 @@ def test_rewards_too_large_for_float32_are_diagnosed_as_that(figures):
 def test_plan_compiles_any_recipe(command, options, tiny_family):
     options = {name: tiny_family(x) if x == "gpt2" else x for name, x in options.items()}
     options |= {} if command == "ppo" else {"max_length": 16}
+    options["dtype"] = "float32"
     settings = RECIPES[command].settings(model=tiny_family("llama"), data="", out="", batch_size=4, **options)
     plan = make_plan(settings, make_mesh("fsdp=4"), 10**9)
     assert plan["fits"] and 0.8 < plan["flops"] / plan["needed_flops"] < 2

@@ -54,7 +54,7 @@ def test_the_offline_commands_train_a_mixture_and_log_its_load(command, kind, op
 
 def test_a_plan_counts_a_mixtures_loops_and_only_its_chosen_experts(tiny_family):
     options = {"batch_size": 16, "group_size": 4, "max_prompt_tokens": 16, "max_new_tokens": 16, "reward": len}
-    settings = training.GRPOSettings(model=tiny_family("qwen3_moe"), data="", out="", **options)
+    settings = training.GRPOSettings(model=tiny_family("qwen3_moe"), data="", out="", dtype="float32", **options)
     plan = make_plan(settings, make_mesh("expert=2,fsdp=2"), 2**30)
     attention, experts = 2 * 16 * (16 + 8), 2 * 3 * 16 * 8
     assert plan["needed_flops"] == 5 * 2 * 16 * (2 * (attention + experts) * (16 / 4 + 16) + 320 * 16 * 16)
