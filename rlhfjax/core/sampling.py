@@ -8,10 +8,9 @@ import chex
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.experimental import checkify
 from jax.typing import ArrayLike
 
-from rlhfjax.core._inputs import as_float, as_mask, assert_scalars
+from rlhfjax.core._inputs import as_float, as_mask, assert_scalars, debug_check
 
 TABLE_ROWS = 256
 SOFTMAX_STATISTICS = "softmax statistics"
@@ -23,13 +22,13 @@ def policy_logits(
 ) -> jax.Array:
     """Tempered logits whose largest is 0, with -inf at excluded tokens. Masked positions become uniform."""
     assert_scalars(temperature=temperature)
-    checkify.debug_check(jnp.asarray(temperature) >= 0, "temperature must not be negative")
+    debug_check(jnp.asarray(temperature) >= 0, "temperature must not be negative")
     logits = as_float(logits)
     is_allowed = as_mask(allowed, logits.shape, "allowed")
     real = as_mask(mask, logits.shape[:-1])[..., None]
     logits = jnp.where(real, jnp.where(is_allowed, logits, -jnp.inf), 0)
     largest = checkpoint_name(jax.lax.stop_gradient(logits.max(-1, keepdims=True)), SOFTMAX_STATISTICS)
-    checkify.debug_check(jnp.all(jnp.isfinite(largest)), "logits must not be NaN, and must leave an allowed token")
+    debug_check(jnp.all(jnp.isfinite(largest)), "logits must not be NaN, and must leave an allowed token")
 
     # Shift before dividing: GPT-2's logits lie near -100, and a low temperature would magnify their rounding.
     if isinstance(temperature, int | float) and temperature > 0:
@@ -137,7 +136,7 @@ def token_logprobs(
     mask = as_mask(mask, tokens.shape)
     tokens = jnp.where(mask, tokens, 0).astype(int)
     known = (tokens >= 0) & (tokens < logits.shape[-1])
-    checkify.debug_check(jnp.all(known), "token ids must lie in the vocabulary")
+    debug_check(jnp.all(known), "token ids must lie in the vocabulary")
     logits = policy_logits(logits, temperature, allowed, mask)
     logprobs = _token_logit(logits, tokens) - log_partition(logits)
     return jnp.where(mask, jnp.where(known, logprobs, jnp.nan), 0)
