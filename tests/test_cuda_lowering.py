@@ -4,16 +4,15 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from jax._src.cudnn import fused_attention_stablehlo
 
 from rlhfjax import algorithms as rl
 from rlhfjax.models import Prompts, Sequences
-from rlhfjax.models.attention import fused
 from rlhfjax.models.networks.gpt2 import GPT2Config, gpt2_classifier, gpt2_policy, init_gpt2
 from rlhfjax.models.networks.llama import init_llama, llama_policy
 from rlhfjax.models.networks.llama_block import LlamaConfig
 from rlhfjax.models.networks.rope import Rope
 from rlhfjax.models.networks.stacks import LayerKind
+from tests.pretend import pretend
 
 SIZES = {"vocab_size": 64, "max_positions": 256, "hidden_size": 128, "inner_size": 64, "layers": 1, "heads": 2}
 GPT2 = GPT2Config(**SIZES, dtype=jnp.bfloat16)
@@ -23,11 +22,7 @@ LLAMA = LlamaConfig(**SIZES, dtype=jnp.bfloat16, kinds=KINDS, remat="attention")
 
 @pytest.fixture(autouse=True)
 def an_ampere_gpu(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(fused, "_largest_cudnn_head", lambda: 128)
-    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91200)
-    monkeypatch.setattr(fused_attention_stablehlo, "check_compute_capability", lambda least: float(least) <= 8)
-    monkeypatch.setattr(fused_attention_stablehlo, "is_cuda_compute_capability_equal", lambda _: False)
+    pretend(monkeypatch, "gpu", "NVIDIA A100-SXM4-80GB")
 
 
 def for_cuda(function, *arguments):

@@ -4,13 +4,10 @@ import json
 import shutil
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
 
-from rlhfjax.models.attention import fused
-from scripts.pods import accelerator_check
 from tests.tiny import edit_json
 
 pytestmark = pytest.mark.slow
@@ -30,19 +27,6 @@ def printed(script, *arguments):
 
 def rows(script, *arguments):
     return [json.loads(line) for line in printed(script, *arguments).splitlines()]
-
-
-def test_the_accelerator_check_passes_on_a_cpu_which_has_no_fused_kernel(tiny_model):
-    report = json.loads(printed("pods/accelerator_check.py", "--model", tiny_model))
-    assert report["bfloat16_logprob_error_a_token"] > 0
-    assert report["fused_attention_error"] is None
-
-
-@pytest.mark.parametrize("causal", [True, False])
-def test_the_accelerator_check_tells_a_right_kernel_from_one_that_sees_ahead(monkeypatch, causal):
-    kernel = partial(fused.cudnn, causal=causal, window=None, implementation="xla")
-    monkeypatch.setattr(fused, "grid_kernel", lambda *_, **__: kernel)
-    assert (accelerator_check.attention_error() <= accelerator_check.MOST_ATTENTION_ERROR) == causal
 
 
 def test_data_scaling_prepares_every_row(tmp_path):

@@ -25,7 +25,8 @@ COMMANDS = {
     "eval": "evaluate models, runs or checkpoints on held-out data, and compare them",
     "generate": "sample from a model or a run",
     "export": "write any of a run's checkpoints as a model that transformers loads",
-    "plan": "see whether a run fits a TPU pod and how long it takes, without the pod",
+    "plan": "see whether a run fits TPUs or H100s and how long it takes, without them",
+    "check": "see whether the fast paths are right on this machine, and how fast they are",
     "report": "write the report of a run, or of several overlaid",
 }
 USAGE = "usage: rlhfjax COMMAND [--help]\n\n" + "\n".join(f"  {name:10}{text}" for name, text in COMMANDS.items())
@@ -68,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         remedy = (
             ""
-            if name in ("eval", "generate", "export")
+            if name in ("eval", "generate", "export", "check")
             else " The same command resumes a run from its last checkpoint."
         )
         complain(f"rlhfjax: stopped.{remedy}")

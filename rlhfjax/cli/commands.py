@@ -10,7 +10,7 @@ from typing import Any
 
 import tyro
 
-from rlhfjax import training
+from rlhfjax import check, training
 from rlhfjax.cli.demo import DemoSettings, run_demo
 from rlhfjax.cli.flags import parse
 from rlhfjax.cli.plan import run_plan
@@ -93,6 +93,8 @@ _COMMANDS: dict[str, tuple[type, Callable[[Any], object]]] = {
 def run_command(name: str, flags: list[str]) -> int:
     if name == "plan":
         return run_plan(flags)
+    if name == "check":
+        return check.main(flags)
     kind, action = _COMMANDS[name]
     settings: Any = parse(kind, name, flags)
     with explaining_out_of_memory(settings):

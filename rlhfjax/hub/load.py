@@ -14,6 +14,7 @@ from rlhfjax.hub.architectures import ARCHITECTURES
 from rlhfjax.hub.source import Source
 from rlhfjax.hub.weights import Storage
 from rlhfjax.models import Classifier, Policy
+from rlhfjax.models.attention.trial import try_kernel
 from rlhfjax.models.networks.layers import RematPolicy
 from rlhfjax.parallel.devices import default_dtype
 
@@ -76,6 +77,7 @@ def load_policy(
     tokenizer = source.tokenizer()
     config.tie_word_embeddings = config.tie_word_embeddings and not source.weights.has_own_output()
     ours = architecture.config(config, dtype=_product_type(dtype, mesh), remat=remat)
+    _try_kernels(ours, mesh)
     policy = architecture.policy(ours, source.eos_tokens(tokenizer))
     params = source.read(jax.eval_shape(lambda: architecture.init(jax.random.key(0), ours)), storage, mesh)
     return Pretrained(policy, tokenizer, config, source.base.address, source), params
@@ -101,6 +103,7 @@ def load_classifier(
     if architecture.classifier is None:
         raise UserError(f"{name} is a {config.model_type} model, which cannot score text. {_others('classifier')}")
     ours = architecture.config(config, dtype=_product_type(dtype, mesh), remat=remat)
+    _try_kernels(ours, mesh)
     head = source.weights.find(("score", "kernel"))
     if not source.adapts_head and architecture.classifier_class not in (
         config.architectures or [architecture.classifier_class]
@@ -126,6 +129,12 @@ def load_classifier(
     shapes = jax.eval_shape(lambda: architecture.init(jax.random.key(0), ours, len(labels)))
     params = source.read(shapes, storage, mesh, new_head_key)
     return Pretrained(architecture.classifier(ours, labels), tokenizer, config, source.base.address, source), params
+
+
+def _try_kernels(config: Any, mesh: Mesh | None) -> None:
+    sizes = {kind.head_size for kind in getattr(config, "kinds", ())}
+    for size in sorted(sizes or [getattr(config, "head_size", config.hidden_size // config.heads)]):
+        try_kernel(size, config.dtype, on_all_hosts=mesh is not None and mesh.is_multi_process)
 
 
 def _product_type(dtype: str | None, mesh: Mesh | None) -> Any:

@@ -104,8 +104,11 @@ class KVCache(struct.PyTreeNode):
         return self._changed("response", written, list(new)).replace(lengths=self.lengths + counts)
 
     def emptied(self, slots: int, prompts: int, group: int) -> Self:
-        cache = self._changed("prompt", lambda x: jnp.zeros((prompts, *x.shape[1:]), x.dtype))
-        return cache._changed("response", lambda x: jnp.zeros((slots, *x.shape[1:]), x.dtype)).replace(
+        def zeros(keys_values: KeysValues, count: int) -> KeysValues:
+            return jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), keys_values)
+
+        return self.replace(
+            layers=_by_head(tuple(LayerCache(zeros(x.prompt, prompts), zeros(x.response, slots)) for x in self.layers)),
             prompt_lengths=jnp.zeros(prompts, int),
             lengths=jnp.zeros(slots, int),
             seats=None if slots == prompts * group else jnp.zeros(slots, int),

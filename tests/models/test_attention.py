@@ -1,23 +1,26 @@
-"""Each way of attending against the plain one: splash in interpret mode, and cuDNN's arguments through XLA."""
+"""Each way of attending against the plain one: splash in interpret mode, and cuDNN through its stand-in."""
 
 from functools import cache, partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from rlhfjax.models.attention import blockwise, fused, off_grid, on_grid, splash
+from rlhfjax.models.attention import blockwise, cudnn, off_grid, on_grid, self_attention, splash, trial
 from rlhfjax.models.attention.blocks import BlockMask
 from rlhfjax.models.attention.plain import AttentionMask, plain_attention
 from rlhfjax.models.layout import Layout
 from rlhfjax.parallel import make_mesh
 from rlhfjax.parallel.mesh import on_mesh
+from rlhfjax.parallel.sharding import on_own_heads
 from rlhfjax.parallel.shards import by_shard
+from tests.pretend import pretend
 
-SPLASH, CUDNN = partial(splash.grid_splash, interpret=True), partial(fused.cudnn, implementation="xla")
+SPLASH = partial(splash.grid_splash, interpret=True)
 packed_layout = jax.jit(Layout.packed, static_argnums=1)
 WIDTH = 135
 COLUMNS = np.arange(WIDTH)
@@ -47,20 +50,20 @@ def check(found, expected):
         assert_allclose(one, other, atol=3e-5)
 
 
-@pytest.mark.parametrize("kernel", [SPLASH, CUDNN], ids=["splash", "cudnn"])
 @pytest.mark.parametrize(("causal", "window"), [(True, 20), (False, None)])
-def test_values_and_gradients_with_padding_on_either_side_and_grouped_queries(kernel, causal, window):
-    check(results(lambda *x: kernel(*x, MASK, causal=causal, window=window)), plain_results(causal, window))
+def test_splash_with_padding_on_either_side_and_grouped_queries(causal, window):
+    check(results(lambda *x: SPLASH(*x, MASK, causal=causal, window=window)), plain_results(causal, window))
 
 
-def test_splash_on_a_mesh():
+@pytest.mark.parametrize("layout", ["fsdp=2,tensor=2", "tensor=4"])
+def test_splash_on_a_mesh(layout):
     def attention(*arrays):
         def on_shard(_, rows):
-            return fused.on_own_heads(SPLASH, 2)(*rows, causal=True, window=None)
+            return on_own_heads(partial(SPLASH, causal=True, window=None), 2)(*rows)
 
         return by_shard(on_shard, None, (*arrays, MASK))
 
-    check(results(attention, jit=partial(on_mesh, mesh=make_mesh("fsdp=2,tensor=2"))), plain_results())
+    check(results(attention, jit=partial(on_mesh, mesh=make_mesh(layout))), plain_results())
 
 
 def test_splash_with_a_soft_cap_and_a_window_to_both_sides():
@@ -70,10 +73,11 @@ def test_splash_with_a_soft_cap_and_a_window_to_both_sides():
 @pytest.mark.parametrize(("window", "cap"), [(None, None), (20, 2.0)])
 @pytest.mark.parametrize(
     "kernel",
-    [blockwise.blockwise_attention, partial(splash.packed_splash, interpret=True)],
-    ids=["blockwise", "splash"],
+    [blockwise.blockwise_attention, partial(splash.packed_splash, interpret=True), self_attention],
+    ids=["blockwise", "splash", "by rows"],
 )
-def test_a_packed_list_with_shared_prompts_attends_as_its_rows_would_apart(kernel, window, cap):
+def test_a_packed_list_with_shared_prompts_attends_as_its_rows_would_apart(kernel, window, cap, monkeypatch):
+    pretend(monkeypatch, "gpu")  # in float32 it has no kernel, and takes three turns of two rows
     mask = (np.array([[5], [5], [5], [60], [60], [0]]) <= COLUMNS) & (
         np.array([[135], [71], [100], [70], [130], [0]]) > COLUMNS
     )
@@ -89,6 +93,44 @@ def test_a_packed_list_with_shared_prompts_attends_as_its_rows_would_apart(kerne
         return off_grid(plain_attention(*grids, AttentionMask(mask, window=window), cap=cap), layout)
 
     check(results(packed, arrays, real), results(apart, arrays, real))
+
+
+@pytest.mark.parametrize("name", trial.COMPARISONS)
+def test_cudnn_gets_what_it_needs_and_none_of_its_padding_is_read(name, monkeypatch):
+    pretend(monkeypatch, "gpu")
+    assert 0 < trial.COMPARISONS[name](64, jnp.bfloat16) < 0.01
+
+
+def test_the_backward_pass_takes_cudnns_statistics_from_the_forward_pass(monkeypatch):
+    pretend(monkeypatch, "gpu")
+    layout, arrays = Layout(MASK), [jnp.ones((MASK.size, 2, 64), jnp.bfloat16)] * 3
+
+    def calls(policy):
+        attend = jax.checkpoint(lambda *x: self_attention(*x, layout).sum(), policy=policy)
+        traced = jax.jit(jax.value_and_grad(attend, (0, 1, 2))).trace(*arrays)
+        return traced.lower(lowering_platforms=("cuda",)).as_text().count('@"__cudnn$fmhaSoftmax"')
+
+    assert calls(jax.checkpoint_policies.save_only_these_names("attention")) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "widest"),
+    [
+        ("NVIDIA H100 80GB HBM3", 256),
+        ("NVIDIA GH200 480GB", 256),
+        ("NVIDIA B200", 128),
+        ("NVIDIA A100-SXM4-80GB", 128),
+        ("NVIDIA GeForce RTX 4090", 128),
+        ("NVIDIA RTX 2000 Ada Generation", 128),
+        ("NVIDIA GeForce RTX 2080 Ti", 0),
+        ("NVIDIA T4G", 0),
+        ("Tesla V100-SXM2-16GB", 0),
+        ("AMD Instinct MI300X", 0),
+    ],
+)
+def test_each_card_gets_the_heads_that_cudnn_takes_there(kind, widest, monkeypatch):
+    pretend(monkeypatch, "gpu", kind)
+    assert max(size * cudnn.serves(size, jnp.bfloat16) for size in (64, 128, 256, 512)) == widest
 
 
 def test_a_packed_list_holds_a_shared_prompt_once():

@@ -92,4 +92,4 @@ def test_a_sliding_layers_cache_holds_only_its_window(tiny_family):
     model, params = load_policy(tiny_family("gemma3_text"))
     tokens = np.ones((2, 20), int)
     cache = jax.eval_shape(lambda: model.network.prefill(params, tokens, tokens > 0, 30))[1]
-    assert [(x.prompt[0].shape[3], x.response[0].shape[3]) for x in cache.stacks] == [(4, 4), (20, 30)]
+    assert [(x.prompt[0].shape[2], x.response[0].shape[2]) for x in cache.layers] == [(4, 4), (20, 30)]

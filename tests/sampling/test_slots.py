@@ -74,8 +74,8 @@ def test_the_cache_holds_a_groups_prompt_once_and_no_more_than_the_window():
     policy, params = windowed_llama()
     functions = SlotFunctions(policy, Sampling(max_new_tokens=40))
     cache = jax.eval_shape(lambda: functions.empty(Weights(params), Capacity.of(8, 4, None, 9), 9)).cache
-    assert cache.stacks[0].prompt[0].shape == (2, 2, 2, 6, 4)
-    assert cache.stacks[0].response[0].shape == (2, 8, 2, 6, 4)
+    assert cache.layers[0].prompt[0].shape == (2, 2, 6, 4)
+    assert cache.layers[0].response[0].shape == (8, 2, 6, 4)
 
 
 @pytest.mark.parametrize("family", ["window", "gpt2", "t5", "own cache", "qwen3_moe", "gemma3_text"])

@@ -10,7 +10,7 @@ from rlhfjax.models.attention.softmax import DISTRUSTED, HIDDEN_SCORE, RunningSo
 from rlhfjax.parallel.sharding import device_kind
 
 # While tracing, a mesh tells only its devices' name. Cards before Ampere are Tesla, Quadro or one of these.
-AMPERE_OR_LATER = re.compile(r"NVIDIA (?!.*\b(GTX|TITAN|RTX 20|T\d|MX))")
+AMPERE_OR_LATER = re.compile(r"NVIDIA (?!.*\b(GTX|TITAN|RTX 20[6-8]0|T\d|MX))")
 HOPPER = re.compile(r"\bG?H\d")
 
 

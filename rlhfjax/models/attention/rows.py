@@ -37,7 +37,7 @@ class _Grid(NamedTuple):
     def of(cls, layout: Layout, turn: Any) -> "_Grid":
         count, width = rows_at_once(layout), layout.mask.shape[1]
         rows, columns = turn * count + jnp.arange(count), jnp.arange(width + width % 2)  # cuDNN wants an even width
-        mask = layout.mask.at[rows].get(mode="fill", fill_value=False)
+        mask = jnp.asarray(layout.mask).at[rows].get(mode="fill", fill_value=False)
         firsts, lengths = mask.argmax(-1), mask.sum(-1)
         sources = layout.flatten(jnp.arange(layout.mask.size).reshape(-1, width))
         entries = layout.select(jnp.arange(len(sources)), (rows * width + firsts)[:, None] + columns, len(sources))

@@ -11,7 +11,7 @@ HIDDEN_SCORE = float(np.finfo(np.float32).min)
 KEPT_BY_REMAT = "attention"
 """The name under which a remat policy finds attention's results."""
 DISTRUSTED: set[str] = set()
-"""The kernels that failed their trial on this process's devices: see `check.kernels`."""
+"""The kernels that failed their trial on this process's devices: see `trial.try_kernel`."""
 
 
 def soft_capped(x: jax.Array, cap: float | None) -> jax.Array:
