@@ -21,7 +21,7 @@ def test_with_splash_and_ragged_dot(shape, mesh, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     options = {"batch_size": 16, "max_prompt_tokens": 512, "max_new_tokens": 2048, "dtype": "bfloat16", "remat": True}
     programs = make_programs(GRPOSettings(model=SHAPES / shape, data="", out="", reward=len, **options), mesh)
-    for function, arguments in programs.phases.values():
+    for function, arguments in map(programs.phases.get, ("prefill", "reference", "step")):
         lowered = function.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
         assert "splash_mha_fwd" in lowered
         assert ("ragged_dot" in lowered) == ("a3b" in shape)

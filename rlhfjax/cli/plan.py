@@ -21,19 +21,19 @@ from rlhfjax.recipes.offline import check_max_length
 from rlhfjax.reports.console import complain
 from rlhfjax.runs.saved_models import SavedModel, with_adapter_rank, without_checkpoints
 
-USAGE = "usage: rlhfjax plan COMMAND --model MODEL --topology v5e:8x8 [the run's flags] [--propose] [--json]"
+USAGE = "usage: rlhfjax plan COMMAND --model MODEL --topology h100:8|v5e:8x8 [the run's flags] [--propose] [--json]"
 
 
 @dataclass(frozen=True, kw_only=True)
 class _PlanFlags:
     topology: str
-    """The pod, as in v5e:8x8, v6e:16x16 or v5p:4x4x4."""
+    """A number of GPUs, as in h100:8; or a TPU pod, as in v5e:8x8, v6e:16x16 or v5p:4x4x4."""
     json: bool = False
     """Print the plan as JSON."""
     propose: bool = False
     """Choose whichever of --mesh, --microbatch-size and --remat-policy are not given, so that the run fits."""
     save_hlo: str | Path = ""
-    """A path prefix. Each program's optimised HLO is written to it, as PREFIX.rollout.hlo and PREFIX.step.hlo."""
+    """A path prefix. Each program's optimised HLO is written to it, as in PREFIX.rollout.hlo and PREFIX.step.hlo."""
     data: Source = ""
     """The run's data. Memory is then planned for its longest row, and time for its mean length."""
     out: str | Path = ""
@@ -45,7 +45,9 @@ def run_plan(flags: list[str]) -> int:
         print(USAGE)
         return 0
     require(flags and flags[0] in RECIPES, f"Name the algorithm first.\n{USAGE}")
-    summary = {"__doc__": "Compile a run for a TPU pod, and show what it needs. The status is 1 if it does not fit."}
+    summary = {
+        "__doc__": "Compile a run for H100s or TPUs, and show what it needs. The status is 1 if it does not fit."
+    }
     kind: Any = type("Plan", (_PlanFlags, RECIPES[flags[0]].settings), summary)
     kind = dataclass(frozen=True, kw_only=True)(kind)
     settings: Any = parse(kind, f"plan {flags[0]}", flags[1:])

@@ -10,7 +10,7 @@ DISK_WARNING = "Warning: a host's 100 GiB disk is too small. Copy the models to 
 
 def plan_table(plan: Plan) -> str:
     mesh = ",".join(f"{axis}={size}" for axis, size in plan["mesh"].items())
-    memory = plan["resident_bytes"] | {f"during the {name}": x["working_bytes"] for name, x in plan["phases"].items()}
+    memory = plan["resident_bytes"] | {f"during {name}": x["working_bytes"] for name, x in plan["phases"].items()}
     chip_lines = _sizes("Memory on each chip", memory | {"peak": plan["peak_bytes"]})
     chip_lines[-1] += f" of {plan['capacity_bytes'] / GIB:.2f}"
     verdict = "It fits" if plan["fits"] else "It does not fit"
@@ -18,6 +18,7 @@ def plan_table(plan: Plan) -> str:
     sections = [
         [f"Compiled, not run, for {plan['chips']} chips as {mesh}.", *_data_lines(plan["data"])],
         chip_lines,
+        _sizes("Each of the sampler's programs counts these", plan["sampling_bytes"]) if plan["sampling_bytes"] else [],
         _host_lines(plan["hosts"]),
         _flop_lines(plan),
         estimate_lines(plan["estimates"]) if plan["estimates"] else [],
@@ -61,7 +62,7 @@ def _collective_lines(phases: dict[str, Any]) -> list[str]:
     lines = []
     for name, phase in phases.items():
         if phase["collectives"]:
-            lines.append(f"Collectives in the {name}, on each chip")
+            lines.append(f"Collectives of {name} in a step, on each chip")
         lines += [
             f"  {kind:36}{x['calls']:10,} calls{x['bytes'] / GIB:10.2f} GiB" for kind, x in phase["collectives"].items()
         ]
@@ -81,22 +82,36 @@ def estimate_lines(estimates: dict[str, Any]) -> list[str]:
         rows["MFU of the update"] = f"{update['mfu']:.1%}"
         if update["mfu_shared_prompts"] != update["mfu"]:
             rows["  with a group's prompt once"] = f"{update['mfu_shared_prompts']:.1%}"
+        rows["  HBM traffic per chip"] = _gb(update["hbm_bytes"])
+        rows["  outside products, attention"] = _gb(update["other_bytes"])
+        rows |= _launches(update, "")
     if decode:
         rows |= {
             "decode step": f"{decode['seconds'] * 1e3:.3g} ms",
-            "  HBM traffic per chip": f"{_mib(decode['hbm_bytes'])}, {decode['bytes_ratio']:.2f} times the next line",
+            **_launches(decode, " in a token"),
+            "  HBM traffic in a token": f"{_mib(decode['hbm_bytes'])}, {decode['bytes_ratio']:.2f} times the next line",
             "  weights and live KV cache": _mib(decode["needed_bytes"]),
             "  largest copy": f"{_mib(decode['largest_copy_bytes'])}; the KV cache is {_mib(decode['cache_bytes'])}",
             "  widest sort": f"{decode['widest_sort']:,} elements" if decode["widest_sort"] else "none",
         }
         if decode["bytes_ratio_unshared"] != decode["bytes_ratio"]:
-            rows["  HBM traffic per chip"] += f" ({decode['bytes_ratio_unshared']:.2f} with a prompt for every row)"
+            rows["  HBM traffic in a token"] += f" ({decode['bytes_ratio_unshared']:.2f} with a prompt for every row)"
     if not rows:
         return []
-    lines = [estimates["note"], *(f"  {name:30}{value}" for name, value in rows.items())]
+    lines = [estimates["note"], *(f"  {name:32}{value}" for name, value in rows.items())]
     if ops := estimates["underpriced_ops"]:
-        lines.append(f"  These times are too low, since the compiler gives none for these ops: {', '.join(ops)}.")
+        lines.append(f"  These times are too low, since these ops are priced by their bytes alone: {', '.join(ops)}.")
     return lines
+
+
+def _launches(figures: dict[str, Any], where: str) -> dict[str, str]:
+    if figures["launches"] is None:
+        return {}
+    return {f"  {name.replace('_', ' ')}{where}": f"{figures[name]:,.0f}" for name in ("launches", "host_waits")}
+
+
+def _gb(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB"
 
 
 def _run_time(steps: int | None, seconds: float | None) -> str:

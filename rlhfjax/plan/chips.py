@@ -1,20 +1,25 @@
-"""The speeds of TPU chips."""
+"""The speeds of TPU chips and of the H100."""
 
 from typing import Any, NamedTuple
 
 
 class Chip(NamedTuple):
-    """Peak FLOPs and HBM bandwidth are those of `jax.experimental.pallas.tpu.get_tpu_info`. The rest is assumed."""
+    """Peak FLOPs and HBM bandwidth are those of `pallas.tpu.get_tpu_info`, or of NVIDIA. The rest is assumed."""
 
     name: str
     flops: float
     """Per second, in bfloat16."""
     hbm_bandwidth: float
     """Bytes per second."""
-    clock: float
-    """The compiler's `estimated_cycles` per second: the rate at which the matrix units reach their peak."""
+    clock: float | None
+    """The compiler's `estimated_cycles` per second: the rate at which the matrix units reach their peak.
+    None for a GPU, whose compiler gives no cycles."""
     link_bandwidth: float
-    """Bytes per second, in one direction of one link between chips."""
+    """Bytes per second, in one direction of one link between chips. A GPU's NVLinks count as two such links."""
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.clock is None
 
 
 CHIPS = {
@@ -22,8 +27,11 @@ CHIPS = {
     "v5e": Chip("v5e", flops=197e12, hbm_bandwidth=820e9, clock=1.5e9, link_bandwidth=45e9),
     "v5p": Chip("v5p", flops=459e12, hbm_bandwidth=2460e9, clock=1.75e9, link_bandwidth=90e9),
     "v6e": Chip("v6e", flops=920e12, hbm_bandwidth=1640e9, clock=1.75e9, link_bandwidth=90e9),
+    "h100": Chip("h100", flops=989e12, hbm_bandwidth=3350e9, clock=None, link_bandwidth=225e9),
 }
-_OTHER_NAMES = {"v5": "v5p", "v5 lite": "v5e", "v6 lite": "v6e"}
+GPUS_PER_HOST = 8
+H100_NAME = "NVIDIA H100 80GB HBM3"
+_OTHER_NAMES = {"v5": "v5p", "v5 lite": "v5e", "v6 lite": "v6e", H100_NAME: "h100"}
 
 
 def chip_of(device: Any) -> Chip | None:

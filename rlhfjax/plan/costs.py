@@ -2,20 +2,35 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from rlhfjax.errors import require
-from rlhfjax.plan.chips import Chip
-from rlhfjax.plan.counts import collective_bytes, collective_kind, collectives_in, group_size
+from rlhfjax.plan.chips import GPUS_PER_HOST, Chip
+from rlhfjax.plan.counts import (
+    collective_bytes,
+    collective_kind,
+    collectives_in,
+    first_group,
+    product_flops,
+    products_in,
+)
 from rlhfjax.plan.hlo import Op
+from rlhfjax.plan.kernels import attention_flops, is_attention, unread_bytes
 from rlhfjax.plan.schedule import Execution, Program
 from rlhfjax.plan.traffic import hbm_bytes
 
-# All three are assumptions.
+# All of these are assumptions.
 HOP_LATENCY = 1e-6
-SPLASH_SHARE_OF_PEAK = 0.4
-SPLASH_BLOCK = 512
+ATTENTION_SHARE_OF_PEAK = 0.4
+GPU_PRODUCT_SHARE_OF_PEAK = 0.7
+GPU_SHARE_OF_BANDWIDTH = 0.85
+LAUNCH_SECONDS = 2e-6
+"""What a kernel costs beyond its work, inside a CUDA graph."""
+HOST_WAIT_SECONDS = 20e-6
+"""The GPU is idle while the host reads a condition and launches what follows."""
+NETWORK_BANDWIDTH = 50e9
+"""Bytes per second that each GPU can send to other hosts."""
 
 
 class Cost(NamedTuple):
@@ -23,21 +38,20 @@ class Cost(NamedTuple):
 
     execution: Execution
     basis: str
-    """What its time comes from: "cycles", "ring", "splash" or "bytes"."""
+    """What its time comes from: "cycles", "ring", "attention", "products", "bytes" or "decision"."""
     hbm_bytes: float
     core_seconds: float
     hbm_seconds: float
     link_seconds: float
-
-    @property
-    def seconds(self) -> float:
-        return max(self.core_seconds, self.hbm_seconds, self.link_seconds)
+    launches: float
+    host_waits: float
+    """These two are 0 on a TPU, which runs a whole program by itself."""
 
 
 def price(program: Program, chip: Chip) -> list[Cost]:
     """The cost of each op on one chip, taking the slower branch of every conditional."""
-    executions = program.executions(lambda branch: total_seconds(_cost(x, chip, program.packed_keys) for x in branch))
-    return [_cost(x, chip, program.packed_keys) for x in executions]
+    executions = program.executions(lambda branch: total_seconds(_cost(x, chip, program) for x in branch))
+    return [_cost(x, chip, program) for x in executions]
 
 
 def total_seconds(costs: Iterable[Cost]) -> float:
@@ -55,9 +69,11 @@ def seconds_by_bound(costs: Iterable[Cost]) -> Counter[str]:
         for x in body:  # the core waits for a blocking collective, and for an op that mostly moves bytes
             bound = "links" if x.basis == "ring" else "HBM" if 2 * x.hbm_seconds >= x.core_seconds else "compute"
             core[bound] += x.core_seconds
+            core["launches"] += x.launches * LAUNCH_SECONDS
+            core["host waits"] += x.host_waits * HOST_WAIT_SECONDS
         others = {"HBM": sum(x.hbm_seconds for x in body)}, {"links": sum(x.link_seconds for x in body)}
         found.update(max(core, *others, key=lambda seconds: sum(seconds.values())))
-    return found
+    return +found
 
 
 def require_cycles(phase: str, program: Program) -> None:
@@ -70,30 +86,44 @@ def require_cycles(phase: str, program: Program) -> None:
 
 
 def is_underpriced(cost: Cost) -> bool:
-    """Whether it is a kernel, a top-k or a large sort that has no cycles, and so is priced far too low."""
+    """Whether it is a kernel, a top-k or a large sort that is priced by its bytes alone, and so far too low."""
     op = cost.execution.op
-    is_top_k = op.opcode == "custom-call" and "topk" in op.attribute("custom_call_target").lower()
+    is_top_k = "topk" in op.target.lower()
     return cost.basis == "bytes" and (op.is_kernel or is_top_k or (op.opcode == "sort" and op.bytes > 10**6))
 
 
-def _cost(execution: Execution, chip: Chip, packed_keys: Mapping[str, float]) -> Cost:
+def _cost(execution: Execution, chip: Chip, program: Program) -> Cost:
     op, times = execution.op, execution.times
-    moved, links = hbm_bytes(op), 0.0
-    if collectives := collectives_in(op):
+    moved, links = hbm_bytes(op) - unread_bytes(execution, program), 0.0
+    moving = moved / chip.hbm_bandwidth / (GPU_SHARE_OF_BANDWIDTH if chip.is_gpu else 1)
+    if op.is_decision:
+        basis, core = "decision", 0.0
+    elif collectives := collectives_in(op):
         # The compiler writes some reduce-scatters as an all-reduce that is fused with a slice.
         is_scattered = "all-reduce-scatter" in op.attribute("calls")
         links = sum(_ring_seconds(x, chip, is_scattered) for x in collectives)
-        basis, core = "ring", 0 if op.is_start else links
-    elif op.is_kernel and "splash" in op.name:
-        basis, core = (
-            "splash",
-            _splash_flops(op, _keys_per_query(execution, packed_keys)) / (SPLASH_SHARE_OF_PEAK * chip.flops),
-        )
-    elif cycles := _estimated_cycles(op):
+        basis, core = "ring", 0 if op.is_start and '"is_sync":true' not in op.text else links
+    elif is_attention(op):
+        basis, core = "attention", attention_flops(execution, program) / (ATTENTION_SHARE_OF_PEAK * chip.flops)
+    elif chip.clock and (cycles := _estimated_cycles(op)):
         basis, core = "cycles", cycles / chip.clock
+    elif chip.is_gpu and (products := list(products_in(op))):
+        flops = sum(product_flops(x) * _slowdown(x) for x in products)
+        basis, core = "products", flops / (GPU_PRODUCT_SHARE_OF_PEAK * chip.flops)
     else:
-        basis, core = "bytes", 0 if op.is_start else moved / chip.hbm_bandwidth
-    return Cost(execution, basis, times * moved, times * core, times * moved / chip.hbm_bandwidth, times * links)
+        basis, core = "bytes", 0 if op.is_start else moving
+    launches = waits = 0.0
+    if chip.is_gpu:  # it runs one kernel at a time, and fetches nothing ahead for the next
+        is_launched = not (op.is_decision or op.is_done or (op.target and not op.is_kernel))
+        core, launches, waits = max(core, moving), times * is_launched, times * op.is_decision
+    return Cost(execution, basis, times * moved, times * core, times * moving, times * links, launches, waits)
+
+
+def _slowdown(product: Op) -> int:
+    """Against bfloat16, on an H100: TF32 has half its rate, and true float32 has no tensor cores."""
+    if max(x.arrays[0].bits for x in product.operands[:2]) <= 16:
+        return 1
+    return 15 if re.search(r'operand_precision(=\{highest|": ?\["HIGHEST)', product.text) else 2
 
 
 def _estimated_cycles(op: Op) -> int:
@@ -108,23 +138,10 @@ def _ring_seconds(collective: Op, chip: Chip, is_scattered: bool) -> float:
     if kind == "collective-permute":
         directions = 2 if collective.is_start else 1  # asynchronous ones are issued in opposite pairs
         return HOP_LATENCY + size / (directions * chip.link_bandwidth)
-    devices = group_size(collective)
-    whole = size * devices if collective.opcode == "reduce-scatter" else size
-    lap = HOP_LATENCY * devices / 2 + (whole - whole / devices) / (2 * chip.link_bandwidth)
+    group, bandwidth = first_group(collective), 2 * chip.link_bandwidth
+    devices, hosts = len(group), len({device // GPUS_PER_HOST for device in group})
+    if chip.is_gpu and hosts > 1:  # each of the group's cards in a host has a network port of its own
+        bandwidth = min(bandwidth, NETWORK_BANDWIDTH * devices / hosts)
+    whole = size * devices if kind == "reduce-scatter" else size
+    lap = HOP_LATENCY * devices / 2 + (whole - whole / devices) / bandwidth
     return 2 * lap if kind == "all-reduce" and not is_scattered else lap
-
-
-def _keys_per_query(execution: Execution, packed_keys: Mapping[str, float]) -> float | None:
-    if "packed_splash" not in execution.op.scope:
-        return None
-    return packed_keys.get("epochs" if execution.is_in("epochs") else "")
-
-
-def _splash_flops(kernel: Op, keys_per_query: float | None) -> float:
-    """On a packed list, those of the blocks that its mask leaves; otherwise, of those on and below the diagonal."""
-    arrays = [(x, operand) for operand in kernel.operands for x in operand.arrays if len(x.shape) >= 3]
-    queries = next(x for x, operand in arrays if operand.result.startswith(("bf16", "f32")))
-    length = queries.shape[-2]
-    causal = length * (0.5 + 0.5 / max(length // SPLASH_BLOCK, 1))
-    products = next((count for name, count in (("dkv", 4), ("dq", 3)) if name in kernel.name), 2)
-    return products * 2 * queries.size * (keys_per_query or causal)

@@ -13,10 +13,10 @@ COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "coll
 
 
 def count_flops(program: Program) -> int:
-    """The FLOPs of the matrix products on one device, without hand-written kernels."""
+    """The FLOPs of the matrix products on one device, without attention's kernels."""
 
     def total(executions: list[Execution]) -> float:
-        return sum(x.times * 2 * _multiplications(op) for x in executions for op in products_in(x.op))
+        return sum(x.times * product_flops(op) for x in executions for op in products_in(x.op))
 
     return round(total(program.executions(total)))
 
@@ -46,8 +46,9 @@ def collective_kind(op: Op) -> str:
 
 
 def collective_bytes(op: Op) -> int:
-    # The result of an asynchronous start also lists its operand and its semaphores.
-    return max(x.bytes for x in op.arrays) if op.is_start else op.bytes
+    """Those of its results. An asynchronous start lists its operands before them, unless it is an all-reduce."""
+    lists_operands = op.is_start and collective_kind(op) != "all-reduce"
+    return sum(x.bytes for x in (op.arrays[len(op.operands) : 2 * len(op.operands)] if lists_operands else op.arrays))
 
 
 def collectives_in(op: Op) -> list[Op]:
@@ -57,31 +58,52 @@ def collectives_in(op: Op) -> list[Op]:
     return [x for x in op.with_fused() if collective_kind(x) in COLLECTIVES]
 
 
-def group_size(collective: Op) -> int:
-    """How many devices take part in each of its groups."""
+def first_group(collective: Op) -> list[int]:
+    """The devices of one of its groups, by their places in the mesh."""
     groups = collective.text.partition("replica_groups=")[2]
     if listed := re.match(r"\{\{([\d, ]+)\}", groups):  # {{0,1},{2,3}}
-        return len(listed[1].split(","))
-    if iota := re.match(r"\[(?:\d+,)*(\d+)\]<=", groups):  # [2,4]<=[8]
-        return int(iota[1])
-    if named := re.match(r"mesh\[(.*?)\].*?\{(.*?)\}", groups):  # mesh['x'=2,'y'=4] {'x','y':(1)2}
-        sizes = dict(re.findall(r"'([^']+)'=(\d+)", named[1]))
-        axes = re.findall(r"'([^']+)'(?::\(\d+\)(\d+))?", named[2])
-        return math.prod(int(sub_axis or sizes[axis]) for axis, sub_axis in axes)
+        return _numbers(listed[1])
+    if iota := re.match(r"\[(?:\d+,)*(\d+)\]<=(.*)", groups):  # [2,4]<=[8]
+        return _iota(iota[2])[: int(iota[1])]
+    if named := re.match(r"mesh\[(.*?)\](.*?)\{(.*?)\}", groups):  # mesh['x'=2,'y'=4] {'x','y':(1)2}
+        sizes = {axis: int(size) for axis, size in re.findall(r"'([^']+)'=(\d+)", named[1])}
+        places = [0]
+        for axis, before, size in re.findall(r"'([^']+)'(?::\((\d+)\)(\d+))?", named[3]):
+            count = int(size or sizes[axis])
+            stride = math.prod([*sizes.values()][[*sizes].index(axis) :]) // (int(before or 1) * count)
+            places = [place + i * stride for place in places for i in range(count)]
+        order = named[2].partition("device_ids=(")[2]
+        devices = _iota(order) if order.startswith("[") else _numbers(order)
+        return [devices[place] for place in places] if devices else places
     if groups and not groups.startswith("{}"):
         raise unreadable(collective.line, "its replica_groups have an unknown form")
-    return collective.computation.module.devices  # {} means one group of all
+    return list(range(collective.computation.module.devices))  # {} means one group of all
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)]
+
+
+def _iota(text: str) -> list[int]:
+    """From a text that begins as "[4,2]T(1,0)" does."""
+    shape, order = map(_numbers, re.findall(r"\[(.*?)\](?:T\((.*?)\))?", text)[0])
+    return np.arange(math.prod(shape)).reshape(shape).transpose(order or None).ravel().tolist()
 
 
 def products_in(op: Op) -> Iterator[Op]:
-    return (x for x in op.with_fused() if x.opcode in ("dot", "convolution"))
+    return (x for x in op.with_fused() if x.opcode in ("dot", "convolution") or x.target.startswith("__cublas"))
+
+
+def product_flops(op: Op) -> int:
+    return 2 * _multiplications(op)
 
 
 def _multiplications(op: Op) -> int:
     left, right, result = op.operands[0].shape, op.operands[1].shape, op.shape
-    if op.opcode == "dot":
-        summed = [left[int(axis)] for axis in op.attribute("lhs_contracting_dims").split(",") if axis]
-        return math.prod(result) * math.prod(summed)
+    if op.opcode != "convolution":
+        of_cublas = re.findall(r'"lhs_contracting_dimensions": ?\[(.*?)\]', op.text)
+        summed = _numbers(of_cublas[0] if of_cublas else op.attribute("lhs_contracting_dims"))
+        return math.prod(result) * math.prod(left[axis] for axis in summed)
 
     # The TPU compiler writes a batched product as a convolution, most of whose window falls on padding.
     labels = re.split("_|->", op.attribute("dim_labels"))

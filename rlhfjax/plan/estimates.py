@@ -6,14 +6,18 @@ from typing import Any
 
 from rlhfjax.plan.chips import Chip
 from rlhfjax.plan.costs import Cost, is_underpriced, price, seconds_by_bound, total_seconds
+from rlhfjax.plan.counts import product_flops, products_in
 from rlhfjax.plan.needs import DecodeNeeds, UpdateNeeds
+from rlhfjax.plan.sampling import SAMPLING_PHASES
 from rlhfjax.plan.schedule import Program
-from rlhfjax.plan.traffic import copied_bytes
+from rlhfjax.plan.traffic import copied_bytes, hbm_bytes
 
-NOTE = (
-    "Estimated from the compiler's cycles and assumed link speeds, not measured. Every response is full, and "
-    "compiling, saving, tools and reward functions take no time."
+TPU_NOTE = "Estimated from the compiler's cycles and assumed link speeds, not measured."
+GPU_NOTE = (
+    "A roofline estimate, not measured. It assumes shares of the card's peaks, a time for each launch and each wait "
+    "for the host, and link speeds. Nothing was autotuned, and cuDNN has not seen its calls."
 )
+NOTE = "Every response is full, and compiling, saving, tools and reward functions take no time."
 
 
 def require_loops(phase: str, program: Program, decode: DecodeNeeds | None) -> None:
@@ -25,42 +29,34 @@ def require_loops(phase: str, program: Program, decode: DecodeNeeds | None) -> N
 
 
 def estimate(
-    programs: Mapping[str, Program],
-    decode: DecodeNeeds | None,
-    update: UpdateNeeds,
-    chip: Chip,
-    chips: int,
-    reward_calls: Mapping[str, int] | None = None,
+    programs: Mapping[str, Program | None], decode: DecodeNeeds | None, update: UpdateNeeds, chip: Chip, chips: int
 ) -> dict[str, Any]:
-    """`decode` is None for an offline run. A figure is None if a program that it needs is not among `programs`."""
+    """`decode` is None for an offline run. A program that did not compile is None, as is any figure that needs it."""
+    costs = {}
     for name, program in programs.items():
-        require_loops(name, program, decode)
-    costs, calls = {name: price(program, chip) for name, program in programs.items()}, reward_calls or {}
-    found: dict[str, Any] = {"note": NOTE, "chip": chip.name}
+        if program:
+            require_loops(name, program, decode)
+            costs[name] = price(program, chip)
+    found: dict[str, Any] = {"note": f"{GPU_NOTE if chip.is_gpu else TPU_NOTE} {NOTE}", "chip": chip.name}
     found |= dict.fromkeys(("decode", "update", "rollout_seconds", "reference_seconds", "step_seconds"))
-    phases: dict[str, list[list[Cost]]] = {}
 
-    if decode and "rollout" in costs:
-        in_loop, others = _split(costs["rollout"], "decode")
-        phases["sampling"] = [in_loop, others]
-        found["rollout_seconds"] = total_seconds(in_loop) + total_seconds(others)
-        found["decode"] = _decode_step(programs["rollout"], in_loop, decode) if decode.steps else None
+    stages: dict[str, list[str]] = {"sampling": [], "scoring": [], "update": []} if decode else {"update": []}
+    for name in programs:
+        stages["sampling" if name in SAMPLING_PHASES else "update" if name == "step" else "scoring"].append(name)
+    phases = found["phases"] = {
+        stage: _phase([costs[name] for name in names]) for stage, names in stages.items() if costs.keys() >= {*names}
+    }
+    if len(phases) == len(stages):
+        found["step_seconds"] = sum(phase["seconds"] for phase in phases.values())
+    if "sampling" in phases:
+        found["rollout_seconds"] = phases["sampling"]["seconds"]
+    if decode and ("reference" in costs or "reference" not in programs):
+        found["reference_seconds"] = total_seconds(costs.get("reference", []))
+    if decode and decode.steps and (rollout := programs.get("rollout")):
+        in_loop = [x for x in costs["rollout"] if x.execution.is_in("decode")]
+        found["decode"] = _decode_step(rollout, in_loop, decode) | _of_the_host(in_loop, chip, decode.steps)
     if "step" in costs:
-        in_loop, others = _split(costs["step"], "epochs") if decode else (costs["step"], [])
-        if decode:
-            found["reference_seconds"] = total_seconds(others)
-        if decode and calls.keys() <= costs.keys():
-            phases["scoring"] = [others, *(costs[name] for name, count in calls.items() for _ in range(count))]
-        phases["update"], seconds = [in_loop], total_seconds(in_loop)
-        at_peak = seconds * chips * chip.flops
-        found["update"] = {
-            "seconds": seconds,
-            "mfu": update.flops / at_peak,
-            "mfu_shared_prompts": update.shared_flops / at_peak,
-        }
-    found["phases"] = {name: _phase(parts) for name, parts in phases.items()}
-    if len(phases) == (3 if decode else 1):
-        found["step_seconds"] = sum(phase["seconds"] for phase in found["phases"].values())
+        found["update"] = _update(costs["step"], update, chips * chip.flops) | _of_the_host(costs["step"], chip)
     underpriced = {f"{phase}: {x.execution.op.name}" for phase in costs for x in costs[phase] if is_underpriced(x)}
     return found | {"underpriced_ops": sorted(underpriced)}
 
@@ -81,8 +77,24 @@ def _phase(parts: list[list[Cost]]) -> dict[str, Any]:
     return {"seconds": sum(seconds.values()), "bound": bound, "seconds_by_bound": dict(seconds)}
 
 
-def _split(costs: list[Cost], loop: str) -> tuple[list[Cost], list[Cost]]:
-    return [x for x in costs if x.execution.is_in(loop)], [x for x in costs if not x.execution.is_in(loop)]
+def _of_the_host(costs: list[Cost], chip: Chip, steps: int = 1) -> dict[str, float | None]:
+    counts = {"launches": sum(x.launches for x in costs), "host_waits": sum(x.host_waits for x in costs)}
+    return {name: count / steps if chip.is_gpu else None for name, count in counts.items()}
+
+
+def _update(costs: list[Cost], needs: UpdateNeeds, peak_flops: float) -> dict[str, Any]:
+    """Its bytes and its products' FLOPs are those of one chip."""
+    seconds = total_seconds(costs)
+    flops = [x.execution.times * sum(map(product_flops, products_in(x.execution.op))) for x in costs]
+    others = [x for x, own in zip(costs, flops, strict=True) if not own and x.basis != "attention"]
+    return {
+        "seconds": seconds,
+        "mfu": needs.flops / (seconds * peak_flops),
+        "mfu_shared_prompts": needs.shared_flops / (seconds * peak_flops),
+        "product_flops": round(sum(flops)),
+        "hbm_bytes": round(sum(x.hbm_bytes for x in costs)),
+        "other_bytes": round(sum(x.hbm_bytes for x in others)),
+    }
 
 
 def _decode_step(rollout: Program, costs: list[Cost], needs: DecodeNeeds) -> dict[str, Any]:
@@ -95,6 +107,7 @@ def _decode_step(rollout: Program, costs: list[Cost], needs: DecodeNeeds) -> dic
     return {
         "seconds": total_seconds(costs) / needs.steps,
         "hbm_bytes": round(moved),
+        "whole_operand_bytes": round(sum(x.execution.times * hbm_bytes(x.execution.op) for x in costs) / needs.steps),
         "weight_bytes": round(needs.weight_bytes),
         "live_cache_bytes": round(needs.live_cache_bytes),
         "needed_bytes": round(needed),

@@ -16,6 +16,7 @@ _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"^\s+(ROOT )?%(\S+) = (.*?) ([a-z][a-z\d\-]*)\((.*)$")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\](?:\{(.*?)\})?")
 _NAMED_LINE = re.compile(r"^\s+(ROOT )?%\S+ = ")
+_KERNEL = re.compile(r"tpu_custom_call|mosaic_gpu|triton|cub|cudnn|__gpu\$")
 _DYNAMIC_SIZE = re.compile(r"\w\[[\d,]*(<=|\?)")
 
 
@@ -108,10 +109,20 @@ class Op:
     def bytes(self) -> int:
         return sum(x.bytes for x in self.arrays)
 
+    @cached_property
+    def target(self) -> str:
+        """What a custom call calls, and "" for any other op."""
+        return self.attribute("custom_call_target").strip('"') if self.opcode == "custom-call" else ""
+
     @property
     def is_kernel(self) -> bool:
-        """Whether it is a Pallas kernel."""
-        return self.opcode == "custom-call" and self.attribute("custom_call_target") == '"tpu_custom_call"'
+        """Whether it calls Pallas or a CUDA library. Other custom calls mostly allocate or relabel a buffer."""
+        return bool(_KERNEL.search(self.target))
+
+    @property
+    def is_decision(self) -> bool:
+        """Whether it only chooses what runs next."""
+        return self.opcode in ("while", "conditional")
 
     @property
     def is_start(self) -> bool:
@@ -130,6 +141,15 @@ class Computation:
     def __init__(self, module: Module) -> None:
         self.module = module
         self.ops: dict[str, Op] = {}
+
+    @cached_property
+    def users(self) -> dict[Op, list[tuple[Op, int]]]:
+        """The ops that take each op, with its position among their operands."""
+        found: dict[Op, list[tuple[Op, int]]] = {op: [] for op in self.ops.values()}
+        for user in self.ops.values():
+            for position, operand in enumerate(user.operands):
+                found[operand].append((user, position))
+        return found
 
     def parameter(self, number: int) -> Op:
         return next(op for op in self.ops.values() if op.opcode == "parameter" and op.arguments == str(number))

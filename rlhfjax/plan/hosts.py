@@ -7,7 +7,9 @@ import jax
 
 from rlhfjax.hub.export import SHARD_BYTES
 from rlhfjax.hub.source import Source
-from rlhfjax.plan.programs import Programs, bytes_per_chip
+from rlhfjax.plan.chips import CHIPS, GPUS_PER_HOST
+from rlhfjax.plan.programs import Programs
+from rlhfjax.plan.shapes import bytes_per_chip
 from rlhfjax.recipes.settings import RunSettings
 from rlhfjax.storage.locations import is_address
 
@@ -18,6 +20,8 @@ USABLE_BOOT_DISK = 80 * 2**30
 
 def host_needs(s: RunSettings, programs: Programs, chip: str, chips: int, table_bytes: int) -> dict[str, Any]:
     own_chips = chips if chips <= MOST_CHIPS_ON_ONE_HOST.get(chip, CHIPS_PER_HOST) else CHIPS_PER_HOST
+    is_gpu = chip in CHIPS and CHIPS[chip].is_gpu
+    own_chips = min(chips, GPUS_PER_HOST) if is_gpu else own_chips
     state = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(programs.resident["state"]))
     trained = [programs.models[str(name)] for name in (s.model, getattr(s, "critic", None)) if name]
     export = 4 * sum(counts.parameters for counts in trained)
@@ -39,7 +43,7 @@ def host_needs(s: RunSettings, programs: Programs, chip: str, chips: int, table_
         "memory_bytes": memory,
         "out_bytes": stored,
         "out_is_bucket": is_address(s.out),
-        "fits_boot_disk": sum(disk.values()) <= USABLE_BOOT_DISK,
+        "fits_boot_disk": is_gpu or sum(disk.values()) <= USABLE_BOOT_DISK,  # GPU hosts have no usual size
     }
 
 

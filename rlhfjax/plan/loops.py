@@ -24,10 +24,16 @@ def loop_name(loop: Op) -> str:
     return names[-2] if len(names) > 1 and names[-1] == "while" else ""
 
 
+def known_trip_count(loop: Op) -> int | None:
+    """The count that the compiler has noted. Such a loop runs without asking its condition."""
+    known = re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.text)
+    return int(known[1]) if known else None
+
+
 def constant_trip_count(loop: Op, callers: Callers) -> int | None:
     """None unless a counter runs from a constant to a constant, in constant strides."""
-    if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.text):
-        return int(known[1])
+    if (known := known_trip_count(loop)) is not None:
+        return known
     (condition, body), inside = loop.called("condition", "body"), (*callers, loop)
     test = _source(condition.root)
     if test.opcode != "compare" or (index := _state_index(test.operands[0])) is None:

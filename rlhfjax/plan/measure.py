@@ -15,8 +15,10 @@ from rlhfjax.plan.estimates import estimate, of_the_run, require_loops
 from rlhfjax.plan.hlo_files import check_writable, write_hlo
 from rlhfjax.plan.hosts import host_needs
 from rlhfjax.plan.lengths import Lengths
-from rlhfjax.plan.programs import Programs, bytes_per_chip, make_programs
+from rlhfjax.plan.programs import Programs, make_programs
+from rlhfjax.plan.sampling import SAMPLING_PHASES
 from rlhfjax.plan.schedule import Program
+from rlhfjax.plan.shapes import bytes_per_chip
 from rlhfjax.plan.turns import row_shards
 from rlhfjax.recipes.settings import RunSettings
 
@@ -26,7 +28,7 @@ Plan = dict[str, Any]
 def make_plan(
     s: RunSettings, mesh: Mesh, capacity: int, save_hlo: str | Path = "", lengths: Lengths | None = None
 ) -> Plan:
-    """Compiles the run for `mesh`, whose chips hold `capacity` bytes each. Only TPUs have "estimates"."""
+    """Compiles the run for `mesh`, whose chips hold `capacity` bytes each. A CPU has no "estimates"."""
     shards = row_shards(mesh)
     s.check_devices(mesh.size, shards)
     programs = make_programs(s, mesh)
@@ -34,20 +36,22 @@ def make_plan(
         check_writable(save_hlo, programs.phases)
     resident = {name: bytes_per_chip(tree) for name, tree in programs.resident.items()}
     phases: dict[str, dict[str, Any]] = {}
-    compiled = {}
-    for name, call in programs.phases.items():
-        text, working = compile_phase(*call)
+    compiled: dict[str, Program | None] = {}
+    for name in programs.phases:
+        text, working = compile_within(programs, name)
         if save_hlo:  # before it is read, so that a program that the plan refuses can be inspected
             write_hlo(save_hlo, name, text)
-        phases[name] = {"compiled": text is not None, "working_bytes": working, "flops": None, "collectives": {}}
-        if text is not None:
-            program = compiled[name] = Program(text, programs.open_loops, programs.packed_keys)
-            require_loops(name, program, programs.decode)
-            phases[name] |= {"flops": count_flops(program) * mesh.size, "collectives": count_collectives(program)}
+        calls = programs.calls.get(name, 1)
+        phases[name] = {"compiled": text is not None, "calls": calls, "working_bytes": working}
+        phases[name] |= {"flops": None if calls else 0, "collectives": {}}
+        if calls:
+            program = compiled[name] = None if text is None else read_program(programs, name, text)
+            if program:
+                phases[name] |= {"flops": count_flops(program) * mesh.size, "collectives": count_collectives(program)}
     chip = chip_of(mesh.devices.flat[0])
     peak = sum(resident.values()) + max(phase["working_bytes"] for phase in phases.values())
     fits = peak <= capacity and all(phase["compiled"] for phase in phases.values())
-    of_policy = [phase["flops"] for name, phase in phases.items() if name not in programs.reward_calls]
+    of_policy = [phase["flops"] for name, phase in phases.items() if not name.startswith("reward")]
     plan = {
         "fits": fits,
         "chips": mesh.size,
@@ -55,6 +59,7 @@ def make_plan(
         "capacity_bytes": capacity,
         "peak_bytes": peak,
         "resident_bytes": resident,
+        "sampling_bytes": programs.sampling_bytes,
         "phases": phases,
         "flops": None if None in of_policy else sum(of_policy),
         "needed_flops": programs.needed_flops,
@@ -65,6 +70,13 @@ def make_plan(
     return plan | {"advice": [] if fits else _advice(s, plan, shards)}
 
 
+def read_program(programs: Programs, name: str, text: str) -> Program:
+    calls = programs.calls.get(name, 1)
+    program = Program(text, programs.open_loops, programs.packed_keys, programs.response_tokens, calls)
+    require_loops(name, program, programs.decode)
+    return program
+
+
 def with_mean_times(plan: Plan, s: RunSettings, mesh: Mesh, lengths: Lengths) -> Plan:
     """Cost follows real tokens, so the estimates come from programs that are compiled again for the mean length."""
     if not plan["fits"] or (usual := lengths.at_mean(s)) == s:
@@ -73,11 +85,17 @@ def with_mean_times(plan: Plan, s: RunSettings, mesh: Mesh, lengths: Lengths) ->
 
 
 def _estimates(
-    s: RunSettings, programs: Programs, compiled: dict[str, Program], chip: Chip, chips: int, lengths: Lengths | None
+    s: RunSettings,
+    programs: Programs,
+    compiled: dict[str, Program | None],
+    chip: Chip,
+    chips: int,
+    lengths: Lengths | None,
 ) -> dict[str, Any]:
     for name, program in compiled.items():
-        require_cycles(name, program)
-    found = estimate(compiled, programs.decode, programs.update, chip, chips, programs.reward_calls)
+        if program and not chip.is_gpu and name not in ("for_decoding", "admit"):  # those may be nothing but copies
+            require_cycles(name, program)
+    found = estimate(compiled, programs.decode, programs.update, chip, chips)
     steps = s.total_steps(lengths.rows) if lengths else s.steps
     peak_seconds = programs.needed_flops / (chips * chip.flops)
     return found | of_the_run(found["step_seconds"], programs.tokens, peak_seconds, steps)
@@ -85,7 +103,19 @@ def _estimates(
 
 def crowded_phases(plan: Plan) -> set[str]:
     free = plan["capacity_bytes"] - sum(plan["resident_bytes"].values())
-    return {name for name, phase in plan["phases"].items() if phase["working_bytes"] > free or not phase["compiled"]}
+    crowded = (name for name, phase in plan["phases"].items() if phase["working_bytes"] > free or not phase["compiled"])
+    return set(map(sized_with, crowded))
+
+
+def sized_with(phase: str) -> str:
+    """The slots size all of the sampler's programs, as "rollout", and the microbatch the learner's, as "step"."""
+    return "rollout" if phase in SAMPLING_PHASES else "step" if phase == "reference" else phase
+
+
+def compile_within(programs: Programs, phase: str) -> tuple[str | None, int]:
+    """As `compile_phase`, with all that a chip then holds beside what is resident."""
+    text, working = compile_phase(*programs.phases[phase])
+    return text, working + (sum(programs.sampling_bytes.values()) if phase in SAMPLING_PHASES else 0)
 
 
 def compile_phase(function: Any, arguments: tuple[Any, ...]) -> tuple[str | None, int]:

@@ -17,12 +17,15 @@ from rlhfjax.hub import Pretrained
 from rlhfjax.hub.source import Source
 from rlhfjax.hub.weights import Storage
 from rlhfjax.learning.passes import Passes
+from rlhfjax.learning.state import sampling_weights
 from rlhfjax.models import Classifier, Sequences, init_lora
 from rlhfjax.parallel.mesh import on_mesh, state_shardings
 from rlhfjax.parallel.rows import row_sharding
 from rlhfjax.parallel.sharding import weight_shardings
 from rlhfjax.plan.needs import DecodeNeeds, ModelCounts, Rows, UpdateNeeds
-from rlhfjax.plan.turns import offline_turns, online_turns, packed_keys, waves
+from rlhfjax.plan.sampling import SamplingOutline
+from rlhfjax.plan.shapes import by_row, placed
+from rlhfjax.plan.turns import offline_turns, online_turns, packed_keys, row_shards
 from rlhfjax.recipes import RECIPES
 from rlhfjax.recipes.loading import Loader, init_arguments, network_of
 from rlhfjax.recipes.offline import OfflineSettings
@@ -31,7 +34,7 @@ from rlhfjax.recipes.optimizer import make_optimizer, make_schedule
 from rlhfjax.recipes.recipe import with_functions
 from rlhfjax.rewards.classifier import rows_per_device, sharded_scorer, widths
 from rlhfjax.rewards.options import is_function
-from rlhfjax.sampling import Prompts, check_fits
+from rlhfjax.sampling import check_fits
 
 
 @dataclass
@@ -47,33 +50,22 @@ class Programs:
     """Those that a step's speed is counted in: sampled ones, or in an offline run all."""
     models: dict[str, ModelCounts]
     """By the name that loads each."""
-    reward_calls: dict[str, int] = field(default_factory=dict)
-    """How often a step calls each reward model's phase."""
+    calls: dict[str, int] = field(default_factory=dict)
+    """How often a step launches each phase, where that is not once."""
+    sampling_bytes: dict[str, int] = field(default_factory=dict)
+    """What each chip holds while it samples, beside what is resident."""
     decode: DecodeNeeds | None = None
     """None for an offline run."""
     open_loops: dict[str, float] = field(default_factory=dict)
     """The mean trip count of each loop that ends on a condition, by the `jax.named_scope` directly around it."""
     packed_keys: dict[str, float] = field(default_factory=dict)
-    """See `Program`."""
+    response_tokens: int = 0
+    """For these two, see `Program`."""
 
 
 def make_programs(settings: Any, mesh: Mesh) -> Programs:
     """The settings must give the lengths of a row: see `with_usual_lengths`."""
     return (_online_programs if isinstance(settings, OnlineSettings) else _offline_programs)(settings, mesh)
-
-
-def bytes_per_chip(shapes: Any) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
-
-
-def _placed(shapes: Any, shardings: Any) -> Any:
-    if isinstance(shardings, jax.NamedSharding):
-        shardings = jax.tree.map(lambda _: shardings, shapes)
-    return jax.tree.map(lambda x, place: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), shapes, shardings)
-
-
-def _rows(mesh: Mesh, dtype: Any, *shape: int) -> Any:
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=row_sharding(mesh))
 
 
 def _outline(
@@ -109,11 +101,11 @@ class Outline:
 
         def new_adapter(base: Params) -> Params:
             adapter = jax.eval_shape(lambda key, base: init_lora(key, base, s.lora_rank), key, base)
-            return _placed(adapter, weight_shardings(adapter, mesh))
+            return placed(adapter, weight_shardings(adapter, mesh))
 
         weights = init_arguments(self.models, new_adapter if s.lora_rank else None)
         state, frozen = jax.eval_shape(self.algorithm.init, key, **weights)
-        self.state = _placed(state, state_shardings(state, mesh, **weights))
+        self.state = placed(state, state_shardings(state, mesh, **weights))
         given = {"reference": weights["params"]} | weights
         self.frozen = frozen.replace(**{name: given[name] for name, x in vars(frozen).items() if x is not None})
 
@@ -126,9 +118,14 @@ def _online_programs(s: OnlineSettings, mesh: Mesh) -> Programs:
     run, rows = Outline(s, mesh), s.batch_size
     policy, reference, critic = (network_of(run.models, role) for role in ("model", "reference", "critic"))
     check_fits(policy, s, s.prompt_limit)
-    prompts = Prompts(*(_rows(mesh, dtype, rows, s.prompt_limit) for dtype in (jnp.int32, bool)))
-    sampler = on_mesh(run.algorithm.rollout, mesh)
-    rollout = _placed(sampler.eval_shape(run.state, run.frozen, prompts), row_sharding(mesh))
+    sampling = SamplingOutline(s, policy, sampling_weights(run.state, run.frozen), mesh)
+    phases, rollout, measured = dict(sampling.phases), sampling.rollout(), []
+    if s.rollouts_per_step == 1:  # with dynamic sampling, the step makes this pass itself
+        reference_pass, arguments = on_mesh(run.algorithm.reference_pass, mesh), (run.state, run.frozen, rollout)
+        measured.append(placed(reference_pass.eval_shape(*arguments), row_sharding(mesh)))
+        phases |= {"reference": (reference_pass, arguments)} if measured[0] else {}
+    per_token = (s.max_new_tokens,) if s.has_episodes and "value_head" in run.state.params else ()
+    phases["step"] = run.step(rollout, by_row(mesh, jnp.float32, rows, *per_token), *measured)
 
     full, counts = Rows(rows, s.prompt_limit, s.max_new_tokens, s.responses_per_prompt), run.counts["model"]
     update_passes = s.ppo_epochs * (1 + run.backward)
@@ -138,17 +135,17 @@ def _online_programs(s: OnlineSettings, mesh: Mesh) -> Programs:
         flops += run.counts.get("reference", counts).weight_flops(full)
     passes = Passes(policy, s, reference, ValueFunction(critic=critic))
     programs = Programs(
-        resident={"state": run.state, "frozen": run.frozen, "rollout": rollout},
+        resident={"state": run.state, "frozen": run.frozen, "rollout": (rollout, measured)},
         needed_flops=flops,
-        phases={
-            "rollout": (sampler, (run.state, run.frozen, prompts)),
-            "step": run.step(rollout, _rows(mesh, jnp.float32, rows)),
-        },
+        phases=phases,
         update=reduce(operator.add, (x.update(full, update_passes) for x in trained)),
         tokens=rows * s.max_new_tokens,
         models=run.counts_by_name,
-        decode=counts.decode(full._replace(size=min(s.rollout_slots or rows, rows)), mesh, waves(s)),
-        open_loops=online_turns(s, passes, counts, mesh),
+        calls=sampling.calls,
+        sampling_bytes=sampling.held_bytes,
+        decode=counts.decode(full._replace(size=sampling.capacity.slots * row_shards(mesh)), mesh, sampling.waves),
+        open_loops=online_turns(s, passes, counts, mesh, sampling.capacity) | {"decode": sampling.tokens_per_call},
+        response_tokens=s.max_new_tokens,
         packed_keys=packed_keys(s, passes, counts, mesh),
     )
     for number, name in enumerate((str(x) for x in s.reward_sources if not is_function(x)), 1):
@@ -161,10 +158,10 @@ def _add_reward_model(programs: Programs, s: OnlineSettings, name: str, mesh: Me
     positions = model.network.max_positions
     width = next(width for width in widths(positions) if width >= min(s.prompt_limit + s.max_new_tokens, positions))
     rows = min(rows_per_device(width) * mesh.size, s.batch_size)
-    arguments = params, tuple(_rows(mesh, dtype, rows, width) for dtype in (jnp.int32, bool))
+    arguments = params, tuple(by_row(mesh, dtype, rows, width) for dtype in (jnp.int32, bool))
     programs.resident[f"reward model{suffix}"] = params
     programs.phases[f"reward{suffix}"] = sharded_scorer(model.network, mesh), arguments
-    programs.reward_calls[f"reward{suffix}"] = math.ceil(s.batch_size / rows)
+    programs.calls[f"reward{suffix}"] = math.ceil(s.batch_size / rows)
     programs.models.setdefault(name, model.config)
 
 
@@ -175,9 +172,9 @@ def _offline_programs(s: OfflineSettings, mesh: Mesh) -> Programs:
     network, counts, sides = network_of(run.models, "model"), run.counts["model"], 2 if recipe.has_pairs else 1
     width = s.longest_sequence(network.max_positions)
     shape = (rows, 2, width) if recipe.has_pairs else (rows, width)
-    batch = Batch(Sequences(*(_rows(mesh, dtype, *shape) for dtype in (jnp.int32, bool, bool))))
+    batch = Batch(Sequences(*(by_row(mesh, dtype, *shape) for dtype in (jnp.int32, bool, bool))))
     if recipe.has_mismatched:
-        batch = batch.replace(labels=_rows(mesh, bool, rows), mismatched=batch.sequences)
+        batch = batch.replace(labels=by_row(mesh, bool, rows), mismatched=batch.sequences)
     full, passes = Rows(rows * sides, 0, width), 1 + run.backward + recipe.constant_passes(s)
     passes += bool(getattr(s, "router_aux_coef", 0))
     vocab_size = 1 if isinstance(network, Classifier) else network.vocab_size

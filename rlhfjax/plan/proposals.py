@@ -12,7 +12,8 @@ from rlhfjax.parallel.mesh import mesh_sizes
 from rlhfjax.plan.chips import Chip
 from rlhfjax.plan.measure import Plan, crowded_phases
 from rlhfjax.plan.needs import Rows
-from rlhfjax.plan.programs import Outline, bytes_per_chip
+from rlhfjax.plan.programs import Outline
+from rlhfjax.plan.shapes import bytes_per_chip
 from rlhfjax.recipes.loading import network_of
 from rlhfjax.recipes.online import OnlineSettings
 from rlhfjax.reports.console import say

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from rlhfjax.errors import UserError, require
 from rlhfjax.plan.hlo import Computation, Module, Op
-from rlhfjax.plan.loops import Callers, constant_trip_count, loop_name, scope_names
+from rlhfjax.plan.loops import Callers, constant_trip_count, known_trip_count, loop_name, scope_names
 
 _BOOKKEEPING = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast"}
-_BOOKKEEPING |= {"opt-barrier", "after-all", "partition-id", "replica-id"}
+_BOOKKEEPING |= {"opt-barrier", "after-all", "add-dependency", "partition-id", "replica-id"}
 
 
 class Execution(NamedTuple):
@@ -34,8 +34,17 @@ class Program:
     """
 
     def __init__(
-        self, text: str, open_loops: Mapping[str, float], packed_keys: Mapping[str, float] | None = None
+        self,
+        text: str,
+        open_loops: Mapping[str, float],
+        packed_keys: Mapping[str, float] | None = None,
+        response_tokens: int = 0,
+        calls: int = 1,
     ) -> None:
+        self.calls = calls
+        """How often a step launches it. All counts are those of a step."""
+        self.response_tokens = response_tokens
+        """The length to which the token loop's responses grow."""
         self.packed_keys = packed_keys or {}
         """The mean keys that splash visits for a query of a pack: in the loop "epochs", and under "" elsewhere."""
         self._module, self._open_loops = Module(text), open_loops
@@ -53,8 +62,11 @@ class Program:
         )
 
     def executions(self, weigh: Weigh | None = None) -> list[Execution]:
-        """The ops that do work. A conditional takes the branch that weighs most, or without `weigh`, every branch."""
-        return list(self._walk(self._module.entry, (), 1, frozenset(), weigh))
+        """The ops that do work, and the decisions that depend on data.
+
+        A conditional takes the branch that weighs most, or without `weigh`, every branch.
+        """
+        return list(self._walk(self._module.entry, (), self.calls, frozenset(), weigh))
 
     def _walk(
         self, computation: Computation, callers: Callers, times: float, outer: frozenset[str], weigh: Weigh | None
@@ -68,9 +80,13 @@ class Program:
             inside = (*callers, op)
             if op.opcode == "while":
                 turns, own = self._trip_count(op, callers, names), {loop_name(op)} & self._open_loops.keys()
-                for part in op.called("condition", "body") if turns else ():
-                    yield from self._walk(part, inside, times * turns, names | own, weigh)
+                if known_trip_count(op) is None:
+                    yield Execution(op, times * (turns + 1), loops, names)
+                    yield from self._walk(op.called("condition")[0], inside, times * (turns + 1), names | own, weigh)
+                if turns:
+                    yield from self._walk(op.called("body")[0], inside, times * turns, names | own, weigh)
             elif op.opcode == "conditional":
+                yield Execution(op, times, loops, names)
                 branches = [list(self._walk(part, inside, times, names, weigh)) for part in op.branches]
                 for branch in [max(branches, key=weigh)] if weigh else branches:
                     yield from branch

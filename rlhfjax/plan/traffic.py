@@ -39,8 +39,7 @@ def copied_bytes(op: Op) -> int:
 
 
 def _moves_data(op: Op) -> bool:
-    # Apart from kernels, a TPU's custom calls mostly allocate or relabel a buffer.
-    return not (op.is_done or collectives_in(op) or (op.opcode == "custom-call" and not op.is_kernel))
+    return not (op.is_done or op.is_decision or collectives_in(op) or (op.target and not op.is_kernel))
 
 
 def _read(op: Op, position: int) -> int:
@@ -55,10 +54,9 @@ def _read(op: Op, position: int) -> int:
 def _read_by_users(value: Op) -> int:
     """Within a fusion."""
     total = 0
-    for user in value.computation.ops.values():
-        for position in (i for i, operand in enumerate(user.operands) if operand is value):
-            is_view = user.opcode in ("bitcast", "custom-call") and user.bytes == value.bytes
-            total += _read_by_users(user) if is_view and user is not user.computation.root else _read(user, position)
+    for user, position in value.computation.users[value]:
+        is_view = user.opcode in ("bitcast", "custom-call") and user.bytes == value.bytes
+        total += _read_by_users(user) if is_view and user is not user.computation.root else _read(user, position)
     return min(total, value.bytes)
 
 
@@ -70,4 +68,5 @@ def _written(op: Op) -> list[int]:
         return [size for operand in op.operands for size in _written(operand)]
     if op.opcode in _UPDATES:
         return [op.operands[_UPDATES[op.opcode]].bytes]
-    return [array.bytes for array in op.arrays]
+    has_workspace = op.target.startswith("__cu") and len(op.arrays) > 1 and op.arrays[-1].bits == 8
+    return [array.bytes for array in op.arrays[: -1 if has_workspace else None]]

@@ -28,26 +28,21 @@ def row_shards(mesh: Mesh) -> int:
     return mesh.size // mesh.shape["tensor"]
 
 
-def waves(s: OnlineSettings) -> int:
-    """Full rows end together, so they take the slots in turns."""
-    return math.ceil(s.batch_size / (s.rollout_slots or s.batch_size))
-
-
-def online_turns(s: OnlineSettings, passes: Passes, counts: ModelCounts, mesh: Mesh) -> dict[str, float]:
+def online_turns(
+    s: OnlineSettings, passes: Passes, counts: ModelCounts, mesh: Mesh, capacity: Capacity
+) -> dict[str, float]:
     """By the `jax.named_scope` directly around each loop. One under "epochs/" holds within that loop."""
-    shards, prompt, response, group = row_shards(mesh), s.prompt_limit, s.max_new_tokens, s.responses_per_prompt
-    rows, minibatch = s.batch_size // shards, s.minibatch_size or s.batch_size
-    slots, prompts, sharing, prefilled = Capacity.of(rows, group, s.rollout_slots and s.rollout_slots // shards, prompt)
+    prompt, response, minibatch = s.prompt_limit, s.max_new_tokens, s.minibatch_size or s.batch_size
+    slots, prompts, _, prefilled = capacity
 
     def blocks(kind: LayerKind, filled: np.ndarray, columns: int, holders: int) -> float:
         columns, column_bytes = min(columns, kind.window or columns), holders * counts.token_bytes(kind)
         return np.ceil(filled / columns_per_read(whole_blocks(columns), column_bytes, counts.query_width(kind))).mean()
 
     turns = {
-        "decode": response * waves(s) * prefilled * sharing / rows,
-        "drain": 0,
         "epochs": s.ppo_epochs * s.batch_size // minibatch,
         "attention_blocks": (prompt + response) / 2 / blockwise.BLOCK + 1,
+        "attention_rows": 1,
     }
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         for kind in set(counts.kinds):
@@ -113,4 +108,4 @@ def offline_turns(sequences: int, width: int, vocab_size: int, router: Router | 
     tokens = sequences // row_shards(mesh) * width
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         turns = expert_turns(router, mesh, tokens) | {"logit_chunks": chunk_shape(tokens, vocab_size)[0]}
-    return turns | {"attention_blocks": width / 2 / blockwise.BLOCK + 1}
+    return turns | {"attention_blocks": width / 2 / blockwise.BLOCK + 1, "attention_rows": 1}

@@ -17,8 +17,9 @@ from rlhfjax.parallel import make_mesh
 from rlhfjax.parallel.devices import Devices
 from rlhfjax.parallel.hosts import all_gather_hosts
 from rlhfjax.plan.lengths import with_width
-from rlhfjax.plan.measure import compile_phase
-from rlhfjax.plan.programs import bytes_per_chip, make_programs
+from rlhfjax.plan.measure import compile_within, sized_with
+from rlhfjax.plan.programs import make_programs
+from rlhfjax.plan.shapes import bytes_per_chip
 from rlhfjax.recipes.loading import Models
 from rlhfjax.recipes.online import OnlineSettings
 from rlhfjax.reports.console import say
@@ -63,15 +64,15 @@ def sizes_that_fit(s: Any, models: Models, devices: Devices, lengths: np.ndarray
     say(f"Compiling for the longest rows, of {width:,} tokens, to see what fits in {capacity / 1e9:.1f} GB.")
     mesh = devices.mesh if devices.is_sharded else make_mesh("fsdp=1", jax.devices()[: devices.count])
     assert mesh is not None
-    planned = with_width(without_checkpoints(s), longest)
+    planned, platform = with_width(without_checkpoints(s), longest), mesh.devices.flat[0].platform
     for phase in ("rollout", "step") if is_online else ("step",):
         name = SIZE_OF_PHASE[phase]
         resident, working = _needs(dataclasses.replace(planned, **chosen), mesh, phase, capacity)
-        budget = WORKING_SHARE[jax.default_backend()] * (capacity - resident)
+        budget = WORKING_SHARE[platform] * (capacity - resident)
         while working > budget > 0 and chosen.get(name, 0) > devices.row_shards:
             in_use = chosen[name]
             if is_online and phase == "step":  # a pack has a limit of its own
-                in_use = min(in_use, devices.row_shards * math.ceil(MOST_TOKENS[jax.default_backend()] / width))
+                in_use = min(in_use, devices.row_shards * math.ceil(MOST_TOKENS[platform] / width))
             most = max(in_use * (budget / working if working < math.inf else 0.5), devices.row_shards)
             sizes = range(devices.row_shards, int(most) + 1, devices.row_shards)
             chosen[name] = max(size for size in sizes if whole[name] % size == 0)
@@ -91,11 +92,13 @@ def sizes_that_fit(s: Any, models: Models, devices: Devices, lengths: np.ndarray
 
 
 def _needs(s: Any, mesh: Mesh, phase: str, capacity: int) -> tuple[int, float]:
-    """The bytes that stay on a device, and those that the phase works in: infinite if the compiler gives up."""
+    """The bytes that stay on a device, and the most that the phase adds: infinite if the compiler gives up."""
     programs = make_programs(s, mesh)
     resident = bytes_per_chip(programs.resident)
-    text, working = compile_phase(*programs.phases[phase]) if resident < capacity else (None, 0)
-    return resident, math.inf if text is None else working
+    if resident >= capacity:
+        return resident, math.inf
+    compiled = [compile_within(programs, name) for name in programs.phases if sized_with(name) == phase]
+    return resident, max(math.inf if text is None else working for text, working in compiled)
 
 
 def _generous_bound(s: Any, models: Models, shards: int, width: int) -> int:

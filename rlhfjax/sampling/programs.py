@@ -1,8 +1,9 @@
 """The slot functions as compiled programs, on one device or many. The state stays on the devices between them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,39 @@ from rlhfjax.sampling.slots import Capacity, Cursors, SlotFunctions, Slots, Weig
 from rlhfjax.sampling.trajectories import Prompts, TokenRecord
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Sizes:
+    """A program's static arguments."""
+
+    items: tuple[tuple[str, Any], ...] = ()
+
+    @classmethod
+    def of(cls, **sizes: Any) -> Self:
+        return cls(tuple(sorted(sizes.items())))
+
+
+@dataclass(frozen=True)
+class _Program:
+    jitted: Any
+    """Of `(sizes, weights, slots, rows, *other slots)`. A plan lowers it on shapes."""
+    by_lane: NamedSharding | None
+
+    def __call__(self, weights: Weights | None, slots: Slots | None, rows: Any, *others: Slots, **sizes: Any) -> Any:
+        if self.by_lane is not None:
+            rows = jax.tree.map(partial(jax.make_array_from_process_local_data, self.by_lane), rows)
+        slots, results = wait_on_cpu(self.jitted(Sizes.of(**sizes), weights, slots, rows, *others))
+        return slots, to_host(results)
+
+
+def with_changes(weights: Weights, changed: Any) -> Weights:
+    """`changed` is the result of `SlotPrograms.changed_weights`."""
+    given = dict(jax.tree.leaves_with_path(weights))
+    return jax.tree.map_with_path(
+        lambda path, x: given.get(path) if x is None else x, changed, is_leaf=lambda x: x is None
+    )
+
+
 class SlotPrograms:
     """A lane is the slots that one host fills on one shard of the rows. Each program runs on all lanes at once.
 
@@ -25,6 +59,7 @@ class SlotPrograms:
     def __init__(self, functions: SlotFunctions, mesh: Mesh | None) -> None:
         self._functions, self._mesh = functions, mesh
         self.lanes_per_shard, self.own_lanes, self.lanes = 1, [0], 1
+        self.by_lane: NamedSharding | None = None
         if mesh is not None:
             hosts = np.vectorize(lambda device: device.process_index)(mesh.devices).reshape(-1, mesh.shape["tensor"])
             spans_hosts = (hosts != hosts[:, :1]).any()  # then each device of the tensor axis is a lane
@@ -32,21 +67,18 @@ class SlotPrograms:
             self.lanes_per_shard, self.lanes = hosts.shape[1], hosts.size
             self.own_lanes = np.flatnonzero(hosts == jax.process_index()).tolist()
             axes = tuple(axis for axis in mesh.axis_names if spans_hosts or axis in ROW_AXES)
-            self._by_lane = NamedSharding(mesh, PartitionSpec(axes))
-        self._changed_weights = self._jit(self._for_decoding)
-        self.empty = self._program(self._empty, static=("capacity", "width"))
+            self.by_lane = NamedSharding(mesh, PartitionSpec(axes))
+        self.changed_weights = self._jit(self._for_decoding)
+        self.empty = self._program(self._empty)
         self.prefill = self._program(self._prefill)
         self.admit = self._program(self._admit, donates=True)
         self.extend = self._program(self._extend, donates=True)
-        self.decode = self._program(self._decode, static=("steps",), donates=True)
-        self.take = self._program(self._take, static=("shares_prompts",))
+        self.decode = self._program(self._decode, donates=True)
+        self.take = self._program(self._take)
 
     def for_decoding(self, weights: Weights) -> Weights:
         """Narrowed and gathered once, so that decoding moves activations and never weights."""
-        given, changed = dict(jax.tree.leaves_with_path(weights)), wait_on_cpu(self._changed_weights(weights))
-        return jax.tree.map_with_path(
-            lambda path, x: given.get(path) if x is None else x, changed, is_leaf=lambda x: x is None
-        )
+        return with_changes(weights, wait_on_cpu(self.changed_weights(weights)))
 
     def _for_decoding(self, weights: Weights) -> Any:
         """None stands for a weight that stays as it is, which a program could only return as a copy."""
@@ -87,25 +119,17 @@ class SlotPrograms:
     def _jit(self, function: Callable[..., Any], **options: Any) -> Any:
         return jax.jit(function, **options) if self._mesh is None else jit_on(function, self._mesh, **options)
 
-    def _program(self, function: Callable[..., Any], static: tuple[str, ...] = (), donates: bool = False) -> Any:
+    def _program(self, function: Callable[..., Any], donates: bool = False) -> _Program:
         """`function(weights, slots, rows, *other slots)` gives slots and rows. `Slots` get a first axis of shards."""
 
-        def on_all_shards(weights: Weights, slots: Slots, rows: Any, *others: Slots, **sizes: Any) -> Any:
+        def on_all_shards(sizes: Sizes, weights: Weights, slots: Slots, rows: Any, *others: Slots) -> Any:
             def on_shard(weights: Weights, own: Any) -> Any:
                 slots, *others = jax.tree.map(lambda x: x[0], own[1:])
-                slots, results = partial(function, **sizes)(weights, slots, own[0], *others)
+                slots, results = function(weights, slots, own[0], *others, **dict(sizes.items))
                 return jax.tree.map(lambda x: x[None], slots), results
 
             return by_shard(on_shard, weights, (rows, slots, *others), is_gathered=True)
 
         on_all_shards.__name__ = function.__name__.strip("_")
-        placed = {} if self._mesh is None else {"out_shardings": (None, self._by_lane)}
-        jitted = self._jit(on_all_shards, static_argnames=static, donate_argnums=(1,) * donates, **placed)
-
-        def call(weights: Weights | None, slots: Slots | None, rows: Any, *others: Slots, **sizes: Any) -> Any:
-            if self._mesh is not None:
-                rows = jax.tree.map(partial(jax.make_array_from_process_local_data, self._by_lane), rows)
-            slots, results = wait_on_cpu(jitted(weights, slots, rows, *others, **sizes))
-            return slots, to_host(results)
-
-        return call
+        placed = {} if self._mesh is None else {"out_shardings": (None, self.by_lane)}
+        return _Program(self._jit(on_all_shards, donate_argnums=(2,) * donates, **placed), self.by_lane)

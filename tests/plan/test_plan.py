@@ -82,9 +82,9 @@ IN_PLACE = "%x = f32[8,100]{1,0} fusion(%cache, %row, %i), kind=kLoop, calls=%up
 BRANCHES = "%x = f32[8,100]{1,0:S(1)} conditional(%i, %near, %near), branch_computations={%sorting, %slow}"
 
 
-def loop(body, scope="decode", limits="%three, %unknown", turns=1):
+def loop(body, scope="decode", limits="%three, %unknown", turns=1, calls=1):
     text = HLO.replace("BODY", body).replace("SCOPE", scope).replace("LIMITS", limits)
-    return Program(text, {"decode": turns, "epochs": turns})
+    return Program(text, {"decode": turns, "epochs": turns}, calls=calls)
 
 
 def seconds(body):
@@ -162,7 +162,8 @@ def test_an_open_loop_is_known_by_its_scope(scope, turns):
 
 @pytest.mark.parametrize("scope", ["layers", "decode"])
 def test_a_constant_trip_count_is_read_with_its_start_and_stride(scope):
-    assert {x.times for x in loop(COPY, scope, "%three, %ten").executions()} == {len(range(3, 10, 2))}
+    executions = loop(COPY, scope, "%three, %ten").executions()
+    assert [x.times for x in executions if x.op.name == "x"] == [len(range(3, 10, 2))]
 
 
 @pytest.mark.parametrize("limits", ["%three, %unknown", "%unknown, %ten"])
@@ -188,9 +189,10 @@ ENTRY %main (p: f32[125]) -> f32[125] {
   %b = f32[125]{0} sine(%a), metadata={op_name="jit(f)/epochs/while/body/sin"}
   ROOT %c = f32[125]{0} copy(%b)
 }"""
-    found = estimate({"step": Program(text, {"epochs": 1})}, DECODE, UPDATE, CHIP, 4)
-    assert found["update"] == {"seconds": 2, "mfu": 0.5, "mfu_shared_prompts": 0.25}
-    assert (found["reference_seconds"], found["step_seconds"]) == (1, None)
+    program = Program(text, {"epochs": 1})
+    assert [x.op.name for x in program.executions() if x.is_in("epochs")] == ["b", "c"]
+    update = estimate({"step": program}, DECODE, UPDATE, CHIP, 4)["update"]
+    assert (update["seconds"], update["mfu"], update["mfu_shared_prompts"]) == (3, 1 / 3, 1 / 6)
     offline = estimate({"step": Program(text, {})}, None, UPDATE, CHIP, 4)
     assert offline["update"]["seconds"] == offline["step_seconds"] == 3
     with pytest.raises(UserError, match="epochs"):
@@ -211,12 +213,13 @@ def test_a_phase_names_what_bounds_it(body, bound):
     assert estimate({"step": loop(body)}, None, UPDATE, CHIP, 1)["phases"]["update"]["bound"] == bound
 
 
-def test_scoring_counts_each_call_of_a_reward_model():
-    programs = {"rollout": loop(BRANCHES, turns=5), "step": loop(COPY, "epochs"), "reward": loop(BRANCHES)}
-    found = estimate(programs, DECODE, UPDATE, CHIP, 1, {"reward": 3})
-    assert {name: x["seconds"] for name, x in found["phases"].items()} == {"sampling": 35, "scoring": 21, "update": 6.4}
-    assert found["step_seconds"] == 62.4
-    assert estimate(programs, DECODE, UPDATE, CHIP, 1, {"reward": 3, "reward 2": 1})["step_seconds"] is None
+def test_a_step_counts_each_call_of_each_program():
+    programs = {"prefill": loop(BRANCHES, calls=2), "rollout": loop(BRANCHES, turns=5), "step": loop(COPY, "epochs")}
+    programs |= {"reference": loop(BRANCHES), "reward": loop(BRANCHES, calls=3)}
+    found = estimate(programs, DECODE, UPDATE, CHIP, 1)
+    assert {name: x["seconds"] for name, x in found["phases"].items()} == {"sampling": 49, "scoring": 28, "update": 6.4}
+    assert (found["rollout_seconds"], found["reference_seconds"], found["step_seconds"]) == (49, 7, 83.4)
+    assert estimate(programs | {"reward 2": None}, DECODE, UPDATE, CHIP, 1)["step_seconds"] is None
 
 
 @pytest.mark.parametrize(
@@ -303,11 +306,9 @@ def test_generation_gathers_no_weights_and_a_crowded_chip_gets_advice(tiny_famil
     plan = make_plan(
         PPOSettings(model=tiny_family("llama"), data="", out="", reward="", **sizes), make_mesh("fsdp=4"), 10**4
     )
-    collectives = plan["phases"]["rollout"]["collectives"]
-    assert collectives["all-gather"]["bytes"] > 320 * 16 * 4
-    assert not [
-        kind for kind in collectives if "decoding" in kind
-    ]  # a plan that cannot find the token loop is an error
+    assert plan["phases"]["for_decoding"]["collectives"]["all-gather"]["bytes"] > 320 * 16 * 4
+    assert plan["phases"]["rollout"]["collectives"] == plan["phases"]["prefill"]["collectives"] == {}
+    assert plan["phases"]["rollout"]["working_bytes"] > sum(plan["sampling_bytes"].values()) > 320 * 16 * 4
     assert 0.9 < plan["flops"] / plan["needed_flops"] < 1.5
     assert not plan["fits"] and plan["estimates"] is None
     assert any("--lora-rank" in text for text in plan["advice"])

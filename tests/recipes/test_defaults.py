@@ -15,6 +15,7 @@ from rlhfjax.cli.flags import parse
 from rlhfjax.errors import UserError
 from rlhfjax.hub import load_policy
 from rlhfjax.parallel.devices import default_dtype
+from rlhfjax.plan import measure
 from rlhfjax.recipes import RECIPES
 from rlhfjax.recipes.defaults import response_tokens
 from rlhfjax.runs import memory
@@ -187,13 +188,13 @@ def test_eval_and_generate_take_a_runs_rendering_and_lengths(tiny_model, tmp_pat
 
 
 def test_the_microbatch_shrinks_until_the_compiled_step_fits_and_a_row_that_cannot_is_refused(job, monkeypatch):
-    rows, compile_phase, needs = [{"text": "The film is " * 12}], memory.compile_phase, []
+    rows, compile_phase, needs = [{"text": "The film is " * 12}], measure.compile_phase, []
 
     def recorded(*call):
         needs.append(compile_phase(*call))
         return needs[-1]
 
-    monkeypatch.setattr(memory, "compile_phase", recorded)
+    monkeypatch.setattr(measure, "compile_phase", recorded)
     monkeypatch.setattr(memory, "device_capacity", lambda: 6_000_000)
     assert job(rows, SFTSettings, batch_size=16).chosen["microbatch_size"] in (1, 2, 4, 8)
     assert needs[0][1] > 6_000_000 * memory.WORKING_SHARE["cpu"] > needs[-1][1]
@@ -205,7 +206,9 @@ def test_the_microbatch_shrinks_until_the_compiled_step_fits_and_a_row_that_cann
 
 def test_slots_and_microbatch_are_chosen_apart_and_shared_among_the_devices(job, monkeypatch):
     def compiled(function, arguments):
-        return "", 10**6 * {"rollout": sizes[-1].rollout_slots, "step": sizes[-1].microbatch_size}[function]
+        """The largest programs are the prefill and the reference pass."""
+        rows = {"prefill": sizes[-1].rollout_slots, "reference": sizes[-1].microbatch_size}
+        return "", 10**6 * rows.get(function, 1)
 
     def programs(s, mesh):
         sizes.append(s)
@@ -219,10 +222,13 @@ def test_slots_and_microbatch_are_chosen_apart_and_shared_among_the_devices(job,
     )
     monkeypatch.setattr(jax, "device_count", lambda: 4)
     monkeypatch.setattr(memory, "make_programs", programs)
-    monkeypatch.setattr(memory, "compile_phase", compiled)
+    monkeypatch.setattr(measure, "compile_phase", compiled)
     monkeypatch.setattr(memory, "device_capacity", lambda: 200 * 10**6)
     chosen = job([{"prompt": "It"}], batch_size=96).chosen
     assert (chosen["rollout_slots"], chosen["microbatch_size"]) == (48, 8)
+    outline.sampling_bytes["decoding weights"] = 10**7
+    chosen = job([{"prompt": "It"}], batch_size=96).chosen
+    assert (chosen["rollout_slots"], chosen["microbatch_size"]) == (32, 8)
 
 
 def test_a_preset_applies_or_is_refused():

@@ -44,7 +44,8 @@ def test_grpo_saves_the_hlo_that_its_estimates_come_from(plan, tmp_path):
     estimates = json.loads(output)["estimates"]
     decode, update = estimates["decode"], estimates["update"]
     assert (status, estimates["chip"]) == (0, "v5e")
-    assert sorted(path.name for path in tmp_path.glob("*.hlo")) == ["saved.rollout.hlo", "saved.step.hlo"]
+    saved = {path.name.split(".")[1] for path in tmp_path.glob("saved.*.hlo")}
+    assert saved == {"for_decoding", "prefill", "admit", "rollout", "reference", "step"}
     # Each chip has one prompt and four responses. A token has 3 layers of keys and values, each 2 heads of 64.
     assert decode["live_cache_bytes"] == (128 + 4 * 64) * 3 * 2 * 2 * 64 * 2
     assert 0 < 127 * decode["seconds"] < estimates["rollout_seconds"]
