@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The environments are installed without bytecode, so each process would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-slow lint parity tpu-compile
+.PHONY: setup demo test test-slow lint parity gpu-compile tpu-compile
 
 setup: .venv/ready
 
@@ -37,6 +37,15 @@ lint: setup
 
 parity: .venv-parity/ready
 	OMP_NUM_THREADS=1 .venv-parity/bin/pytest -q -n 2 tests/parity
+
+# With the CUDA plugin installed, any JAX process looks for a GPU.
+.venv-gpu/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/python -m pip install -q --no-compile -e ".[cuda-compiler]" pytest pytest-xdist
+	touch $@
+
+gpu-compile: .venv-gpu/ready
+	JAX_PLATFORMS=cpu .venv-gpu/bin/pytest -q -n 2 --confcutdir tests/gpu tests/gpu
 
 # libtpu gets an environment of its own, and no network: by default it asks a cloud's metadata server.
 .venv-tpu/ready: pyproject.toml
