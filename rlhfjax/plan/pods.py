@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+from functools import cache
 from typing import Any
 
 import jax
@@ -62,8 +63,8 @@ def _h100s(count: int) -> list[Any]:
         'The GPU compiler is missing. Install rlhfjax with its "cuda-compiler" extra.',
     )
     jax.config.update("jax_platforms", "cpu")
+    _stand_in_for_cudnn()
     jax.devices()  # this registers the plugin, which then looks for no driver
-    _answer_for_cudnn()
     try:
         described = topologies.get_topology_desc(
             "h100", "cuda", target_config=_text_proto(_h100_target()), topology=f"1x{hosts}x{per_host}"
@@ -114,7 +115,8 @@ def _text_proto(fields: dict[str, Any]) -> str:
     )
 
 
-def _answer_for_cudnn() -> None:
+@cache
+def _stand_in_for_cudnn() -> None:
     """JAX checks a call of cuDNN's attention against this machine's library and card, whatever it compiles for."""
     from jax._src.cudnn import fused_attention_stablehlo as wrapper
 
@@ -122,10 +124,14 @@ def _answer_for_cudnn() -> None:
         return tuple(map(int, capability.split(".")))
 
     major, minor, patch = CUDNN_VERSION
-    answers = {
+    answers: dict[str, Any] = {
         "check_cudnn_version": lambda: 10_000 * major + 100 * minor + patch,
         "check_compute_capability": lambda capability: parsed(capability) <= H100_CAPABILITY,
         "is_cuda_compute_capability_equal": lambda capability: parsed(capability) == H100_CAPABILITY,
     }
+    if jax.__version_info__ >= (0, 12):  # its compiler hands each call to cuDNN, which needs a driver
+        name_of = wrapper.get_custom_call_name
+        answers["get_custom_call_name"] = lambda *given, **named: f"{name_of(*given, **named)}$standIn"
+        os.environ["XLA_FLAGS"] = f"{os.getenv('XLA_FLAGS', '')} --xla_gpu_mock_custom_calls"
     for question, answer in answers.items():
         setattr(wrapper, question, answer)

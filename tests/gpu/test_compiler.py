@@ -43,7 +43,7 @@ SMALLEST_MATRIX = 512 * 4 * 64
 
 
 def kernels(program):
-    return {x.op.target for x in program.executions()}
+    return {x.op.target.removesuffix("$standIn") for x in program.executions()}
 
 
 def test_no_family_is_left_out():

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.sharding import SingleDeviceSharding
 
+from rlhfjax.parallel import make_mesh
 from rlhfjax.plan.chips import CHIPS
 from rlhfjax.plan.costs import price
 from rlhfjax.plan.counts import count_flops
@@ -13,7 +13,7 @@ from rlhfjax.plan.schedule import Program
 
 
 def compiled(function, *shapes, **options):
-    card = SingleDeviceSharding(pod("h100:1")[0][0])
+    card = jax.NamedSharding(make_mesh("data=1", pod("h100:1")[0]), jax.P())
     arguments = (jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=card) for shape in shapes)
     return jax.jit(function).lower(*arguments).compile(options).as_text()
 
