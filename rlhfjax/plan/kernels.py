@@ -46,7 +46,7 @@ def _live_share(execution: Execution, program: Program) -> float:
     if not (execution.is_in("decode") and "response" in execution.op.scope and program.response_tokens):
         return 1
     columns = _cudnn_keys(execution.op)
-    return float(np.minimum(np.arange(program.response_tokens) + 1, columns).mean()) / columns
+    return float(np.minimum(np.arange(program.response_tokens), columns).mean()) / columns
 
 
 def _cudnn_keys(op: Op) -> int:

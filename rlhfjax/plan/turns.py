@@ -14,6 +14,7 @@ from rlhfjax.learning.passes import Passes
 from rlhfjax.models.attention import blockwise, splash
 from rlhfjax.models.attention.blocks import BlockMask
 from rlhfjax.models.attention.cached import block_loop
+from rlhfjax.models.attention.rows import rows_at_once
 from rlhfjax.models.cache import columns_per_read, whole_blocks
 from rlhfjax.models.experts.products import tile_size
 from rlhfjax.models.layout import Layout
@@ -42,7 +43,6 @@ def online_turns(
     turns = {
         "epochs": s.ppo_epochs * s.batch_size // minibatch,
         "attention_blocks": (prompt + response) / 2 / blockwise.BLOCK + 1,
-        "attention_rows": 1,
     }
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         for kind in set(counts.kinds):
@@ -57,14 +57,23 @@ def online_turns(
         for loop, (plan, _) in _pack_plans(s, passes, mesh).items():
             scope, chunk = f"{loop}/" if loop else "", chunk_shape(plan.shapes[-1].trained, passes.policy.vocab_size)[1]
             turns[f"{scope}packs"] = plan.most_packs
+            turns[f"{scope}attention_rows"] = _later_grids(plan, prompt + response - 1)
             turns[f"{scope}logit_chunks"] = math.ceil(plan.full_rows * response / chunk)
             turns |= expert_turns(counts.router, mesh, plan.shapes[-1].tokens, scope or "packs/")
         stride = passes.exact_kl_stride(s.batch_size, response)
         exact = passes.plan(prompt, response, s.batch_size, True, stride)
         turns["exact_packs"] = math.ceil(exact.most_packs / stride)
+        turns["exact_packs/attention_rows"] = _later_grids(exact, prompt + response - 1)
         turns["exact_packs/logit_chunks"] = chunk_shape(exact.full_rows * response, passes.policy.vocab_size)[0]
         turns |= expert_turns(counts.router, mesh, exact.shapes[-1].tokens, "exact_packs/")
     return {name: float(count) for name, count in turns.items()}
+
+
+def _later_grids(plan: PackPlan, width: int) -> int:
+    """A GPU attends to some of a pack's rows at a time, and to the first of them outside its loop."""
+    rows, tokens = plan.shapes[-1].rows, plan.shapes[-1].tokens
+    layout = jax.eval_shape(lambda: Layout.packed(jnp.ones((rows, width), bool), tokens, jnp.zeros(rows, int)))
+    return math.ceil(plan.full_rows / rows_at_once(layout)) - 1
 
 
 def expert_turns(router: Router | None, mesh: Mesh, own_tokens: int, scope: str = "") -> dict[str, float]:
@@ -108,4 +117,4 @@ def offline_turns(sequences: int, width: int, vocab_size: int, router: Router | 
     tokens = sequences // row_shards(mesh) * width
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         turns = expert_turns(router, mesh, tokens) | {"logit_chunks": chunk_shape(tokens, vocab_size)[0]}
-    return turns | {"attention_blocks": width / 2 / blockwise.BLOCK + 1, "attention_rows": 1}
+    return turns | {"attention_blocks": width / 2 / blockwise.BLOCK + 1, "attention_rows": 0}

@@ -37,11 +37,11 @@ def test_cudnn_in_a_token_loop_is_charged_its_live_columns():
                 )
 
         with jax.named_scope("decode"):
-            return jax.lax.while_loop(lambda now: now[1].sum() < 1, token, (1, queries))
+            return jax.lax.while_loop(lambda now: now[1].sum() < 1, token, (0, queries))
 
     text = compiled(decode, (8, 1, 4, 64), (8, 256, 2, 64), (8, 256, 2, 64))
     costs = price(Program(text, {"decode": 100}, response_tokens=100), CHIPS["h100"])
     (attention,) = (x for x in costs if x.basis == "attention")
-    columns, queries_and_results, lengths = sum(range(1, 101)), 2 * 8 * 4 * 64 * 2, 2 * 8 * 4
+    columns, queries_and_results, lengths = sum(range(100)), 2 * 8 * 4 * 64 * 2, 2 * 8 * 4
     assert attention.hbm_bytes == pytest.approx(columns * 2 * 8 * 2 * 64 * 2 + 100 * (queries_and_results + lengths))
     assert sum(x.host_waits for x in costs) == 101

@@ -74,7 +74,7 @@ def test_a_product_has_flops_and_its_workspace_is_no_traffic(body):
     assert found["seconds"] == approx(flops / 1e6 / costs.GPU_PRODUCT_SHARE_OF_PEAK + costs.LAUNCH_SECONDS)
 
 
-@pytest.mark.parametrize(("part", "live_columns"), [("prompt_part", 16), ("response_part", (1 + 7) / 2)])
+@pytest.mark.parametrize(("part", "live_columns"), [("prompt_part", 16), ("response_part", (0 + 6) / 2)])
 def test_cudnn_reads_only_the_live_keys_and_values_of_a_response(part, live_columns):
     found, column = token(CUDNN.replace("PART", part)), 2 * 4 * 8 * 2
     assert (found["hbm_bytes"], found["whole_operand_bytes"]) == (256 + live_columns * column, 256 + 16 * column)
