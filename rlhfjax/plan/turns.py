@@ -14,6 +14,7 @@ from rlhfjax.learning.passes import Passes
 from rlhfjax.models.attention import blockwise, splash
 from rlhfjax.models.attention.blocks import BlockMask
 from rlhfjax.models.attention.cached import block_loop
+from rlhfjax.models.attention.rows import rows_at_once
 from rlhfjax.models.cache import columns_per_read, whole_blocks
 from rlhfjax.models.experts.products import tile_size
 from rlhfjax.models.layout import Layout
@@ -28,24 +29,18 @@ def row_shards(mesh: Mesh) -> int:
     return mesh.size // mesh.shape["tensor"]
 
 
-def waves(s: OnlineSettings) -> int:
-    """Full rows end together, so they take the slots in turns."""
-    return math.ceil(s.batch_size / (s.rollout_slots or s.batch_size))
-
-
-def online_turns(s: OnlineSettings, passes: Passes, counts: ModelCounts, mesh: Mesh) -> dict[str, float]:
+def online_turns(
+    s: OnlineSettings, passes: Passes, counts: ModelCounts, mesh: Mesh, capacity: Capacity
+) -> dict[str, float]:
     """By the `jax.named_scope` directly around each loop. One under "epochs/" holds within that loop."""
-    shards, prompt, response, group = row_shards(mesh), s.prompt_limit, s.max_new_tokens, s.responses_per_prompt
-    rows, minibatch = s.batch_size // shards, s.minibatch_size or s.batch_size
-    slots, prompts, sharing, prefilled = Capacity.of(rows, group, s.rollout_slots and s.rollout_slots // shards, prompt)
+    prompt, response, minibatch = s.prompt_limit, s.max_new_tokens, s.minibatch_size or s.batch_size
+    slots, prompts, _, prefilled = capacity
 
     def blocks(kind: LayerKind, filled: np.ndarray, columns: int, holders: int) -> float:
         columns, column_bytes = min(columns, kind.window or columns), holders * counts.token_bytes(kind)
         return np.ceil(filled / columns_per_read(whole_blocks(columns), column_bytes, counts.query_width(kind))).mean()
 
     turns = {
-        "decode": response * waves(s) * prefilled * sharing / rows,
-        "drain": 0,
         "epochs": s.ppo_epochs * s.batch_size // minibatch,
         "attention_blocks": (prompt + response) / 2 / blockwise.BLOCK + 1,
     }
@@ -62,14 +57,23 @@ def online_turns(s: OnlineSettings, passes: Passes, counts: ModelCounts, mesh: M
         for loop, (plan, _) in _pack_plans(s, passes, mesh).items():
             scope, chunk = f"{loop}/" if loop else "", chunk_shape(plan.shapes[-1].trained, passes.policy.vocab_size)[1]
             turns[f"{scope}packs"] = plan.most_packs
+            turns[f"{scope}attention_rows"] = _later_grids(plan, prompt + response - 1)
             turns[f"{scope}logit_chunks"] = math.ceil(plan.full_rows * response / chunk)
             turns |= expert_turns(counts.router, mesh, plan.shapes[-1].tokens, scope or "packs/")
         stride = passes.exact_kl_stride(s.batch_size, response)
         exact = passes.plan(prompt, response, s.batch_size, True, stride)
         turns["exact_packs"] = math.ceil(exact.most_packs / stride)
+        turns["exact_packs/attention_rows"] = _later_grids(exact, prompt + response - 1)
         turns["exact_packs/logit_chunks"] = chunk_shape(exact.full_rows * response, passes.policy.vocab_size)[0]
         turns |= expert_turns(counts.router, mesh, exact.shapes[-1].tokens, "exact_packs/")
     return {name: float(count) for name, count in turns.items()}
+
+
+def _later_grids(plan: PackPlan, width: int) -> int:
+    """A GPU attends to some of a pack's rows at a time, and to the first of them outside its loop."""
+    rows, tokens = plan.shapes[-1].rows, plan.shapes[-1].tokens
+    layout = jax.eval_shape(lambda: Layout.packed(jnp.ones((rows, width), bool), tokens, jnp.zeros(rows, int)))
+    return math.ceil(plan.full_rows / rows_at_once(layout)) - 1
 
 
 def expert_turns(router: Router | None, mesh: Mesh, own_tokens: int, scope: str = "") -> dict[str, float]:
@@ -113,4 +117,4 @@ def offline_turns(sequences: int, width: int, vocab_size: int, router: Router | 
     tokens = sequences // row_shards(mesh) * width
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         turns = expert_turns(router, mesh, tokens) | {"logit_chunks": chunk_shape(tokens, vocab_size)[0]}
-    return turns | {"attention_blocks": width / 2 / blockwise.BLOCK + 1}
+    return turns | {"attention_blocks": width / 2 / blockwise.BLOCK + 1, "attention_rows": 0}
