@@ -129,7 +129,7 @@ def _plain_tensors(architecture: Architecture, params: Params) -> Tensors:
             weight = jax.tree.map(itemgetter(layer), stored) if architecture.is_stacked(path) else stored
             weight = _whole(merged_kernel(weight) if isinstance(weight, Mapping) else weight)
             name, weight = architecture.published(name), weight.mT if architecture.is_transposed(path) else weight
-            if path[-2] not in EXPERT_MODULES:
+            if path[-2] not in EXPERT_MODULES or architecture.exports_joined_experts:
                 yield name, np.ascontiguousarray(weight)
                 continue
             for names, joined in zip(architecture.expert_names(name, len(weight)), weight, strict=True):

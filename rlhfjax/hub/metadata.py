@@ -42,7 +42,7 @@ def _with_changes(stored: Json, before: Json, now: Json) -> Json:
 def _older_rope_options(config: Json) -> Json:
     """transformers 4 ignores `rope_parameters` without a word, and would take its defaults."""
     given, model_type, found = config.get("rope_parameters"), config.get("model_type", ""), {}
-    if not given or model_type.startswith("gemma4"):  # which transformers 4 does not know
+    if not given or model_type.startswith(("gemma4", "qwen3_5")):  # which transformers 4 does not know
         return {}
     full = dict(given.get("full_attention", given))
     found[ROPE_BASES["full_attention"].get(model_type, "rope_theta")] = full.pop("rope_theta", None)

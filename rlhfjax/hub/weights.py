@@ -115,8 +115,8 @@ class WeightReader:
         return tensor.name if tensor else name
 
     def of_other_towers(self) -> list[Tensor]:
-        """The tensors of a multimodal checkpoint that are no part of its text model."""
-        ours = ("language_model.", "lm_head.", "score.")
+        """The tensors of the checkpoint that are no part of its text model."""
+        ours = (*self._blocks, *(self._architecture.plain(f"{x}.") for x in self._architecture.modules.values()))
         return [tensor for name, tensor in self._tensors.items() if not name.startswith(ours)]
 
     def _experts(self, name: str, shape: tuple[int, ...]) -> Tensor | ExpertTensors:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,19 @@ def _by_head(tree: Any) -> Any:
     return jax.tree.map(lambda x: constrain(x, "heads", None, None), tree)
 
 
+class Recurrence(NamedTuple):
+    """All that a delta layer remembers of its rows. New tokens replace it, where keys and values would be added to."""
+
+    recent: jax.Array
+    """`[rows, key heads, taps - 1, channels]`, the convolution's latest inputs."""
+    state: jax.Array
+    """`[rows, heads, key size, value size]`, in float32."""
+
+
+Memory = KeysValues | Recurrence
+"""What a layer keeps of the tokens that it has read."""
+
+
 class LayerCache(NamedTuple):
     """Keys and values, each `[prompts or rows, heads, columns, head size]`. The columns in use come first."""
 
@@ -44,9 +57,10 @@ class LayerCache(NamedTuple):
 
 
 class KVCache(struct.PyTreeNode):
-    """A `protocols.Cache` of keys and values."""
+    """A `protocols.Cache` of keys and values, and of the recurrences of layers that have none."""
 
     layers: tuple[LayerCache, ...]
+    """A recurrent layer's has an empty `prompt`, and its `Recurrence` as the `response`: each row has its own."""
     prompt_lengths: jax.Array
     """`[prompts]`."""
     lengths: jax.Array
@@ -58,7 +72,7 @@ class KVCache(struct.PyTreeNode):
     @classmethod
     def prefilled(
         cls,
-        prompts: Sequence[KeysValues],
+        prompts: Sequence[Memory],
         mask: jax.Array,
         more_tokens: int,
         windows: Sequence[int | None],
@@ -74,7 +88,9 @@ class KVCache(struct.PyTreeNode):
 
         responses = first or jax.tree.map(lambda x: x[:, :, :0], prompts)
         layers = tuple(
-            LayerCache(fitted(prompt, mask.shape[1], window), fitted(response, stored + more_tokens, window))
+            LayerCache(cast(Any, ()), prompt)
+            if isinstance(prompt, Recurrence)
+            else LayerCache(fitted(prompt, mask.shape[1], window), fitted(response, stored + more_tokens, window))
             for prompt, response, window in zip(prompts, responses, windows, strict=True)
         )
         return cls(_by_head(layers), mask.sum(-1), jnp.full(len(mask), stored, int))
@@ -91,9 +107,10 @@ class KVCache(struct.PyTreeNode):
         first = self.prompt_lengths.at[self.prompt_of_row].get(mode="clip") + self.lengths
         return jnp.where(mask, first[:, None] + jnp.arange(mask.shape[1]), 0).ravel()
 
-    def extended(self, counts: jax.Array, new: Sequence[KeysValues]) -> Self:
-        """With more tokens, written in place. `new` is `[rows * width, heads, head size]` for each layer."""
+    def extended(self, counts: jax.Array, new: Sequence[Memory]) -> Self:
+        """With more tokens, written in place. Each layer's `new` keys and values are `[rows * width, heads, size]`."""
 
+        @jax.jit
         def written(stored: jax.Array, tokens: jax.Array) -> jax.Array:
             tokens, capacity = tokens.reshape(len(counts), -1, *tokens.shape[1:]), stored.shape[2]
             rows, offsets, heads = jnp.indices(tokens.shape[:3], sparse=True)
@@ -101,7 +118,11 @@ class KVCache(struct.PyTreeNode):
             columns = jnp.where(stays, (self.lengths[rows] + offsets) % capacity, capacity + offsets)
             return stored.at[rows, heads, columns].set(tokens, unique_indices=True, mode="drop")
 
-        return self._changed("response", written, list(new)).replace(lengths=self.lengths + counts)
+        layers = tuple(
+            layer._replace(response=own if isinstance(own, Recurrence) else jax.tree.map(written, layer.response, own))
+            for layer, own in zip(self.layers, new, strict=True)
+        )
+        return self.replace(layers=_by_head(layers), lengths=self.lengths + counts)
 
     def emptied(self, slots: int, prompts: int, group: int) -> Self:
         def zeros(keys_values: KeysValues, count: int) -> KeysValues:

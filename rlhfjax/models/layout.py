@@ -55,6 +55,12 @@ class Layout(struct.PyTreeNode):
         """Each flat token's place among the real tokens of its row, whatever padding surrounds it."""
         return self.flatten(jnp.maximum(jnp.cumsum(self.mask, -1) - 1, 0))
 
+    def parents(self) -> jax.Array:
+        """`[tokens]` of a packed list: the entry before each in its row, or -1 where a sequence begins."""
+        assert self.packing is not None
+        has_parent = self.flatten(jnp.pad(self.mask[:, :-1], ((0, 0), (1, 0))))
+        return jnp.where(has_parent, self.packing.entries[self.packing.token_indices - 1], -1)
+
     def copies(self) -> jax.Array:
         """The number of rows that each flat token stands in: 0 for padding, and more than 1 in a shared prompt."""
         if self.packing is None:

@@ -36,6 +36,12 @@ GEMMA4_E2B = GEMMA4 | {"num_hidden_layers": 6, "layer_types": [SLIDING, FULL] * 
 GEMMA4_E2B |= {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 320, "use_double_wide_mlp": True}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 MIXTURE = DECODER | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+DELTA = "linear_attention"
+HYBRID = DECODER | {"head_dim": 16, "layer_types": [DELTA, FULL], "linear_key_head_dim": 6, "linear_value_head_dim": 4}
+HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+HYBRID_MIXTURE = MIXTURE | HYBRID | {"shared_expert_intermediate_size": 12}
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 32}
+QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4}
 FAMILIES = {
     "gpt2": ("gpt2", SIZES),
     "llama 2": ("llama", DECODER | {"num_key_value_heads": 4}),
@@ -69,12 +75,23 @@ FAMILIES = {
     "pythia": ("gpt_neox", SIZES | {"intermediate_size": 24, "rotary_pct": 0.5}),
     "qwen3 moe": ("qwen3_moe", MIXTURE | {"num_hidden_layers": 3, "mlp_only_layers": [1]}),
     "mixtral": ("mixtral", DECODER | {"num_local_experts": 4, "sliding_window": 5}),
+    "qwen3.5": ("qwen3_5_text", HYBRID | {"tie_word_embeddings": True}),
+    "qwen3.5 moe with vision": (
+        "qwen3_5_moe",
+        {
+            "text_config": {name: x for name, x in HYBRID_MIXTURE.items() if name != "intermediate_size"},
+            "vision_config": QWEN_VISION,
+        },
+    ),
+    "qwen3 next": ("qwen3_next", HYBRID_MIXTURE | {"mlp_only_layers": [1], "norm_topk_prob": False}),
     "t5": ("t5", T5 | {"num_decoder_layers": 1}),
     "gated t5": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
 }
 
 
 def auto_class(name):
+    if "vision" in name:
+        return hf.AutoModelForImageTextToText
     return hf.AutoModelForSeq2SeqLM if "t5" in name else hf.AutoModelForCausalLM
 
 

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from rlhfjax.hub.architectures import bert, gemma, llama, mixtures
-from rlhfjax.hub.architectures.base import Architecture
+from rlhfjax.hub.architectures import bert, gemma, hybrids, llama, mixtures
+from rlhfjax.hub.architectures.base import Architecture, Blocks
 from rlhfjax.hub.architectures.deberta import DEBERTA
 from rlhfjax.hub.architectures.gpt2 import GPT2
 from rlhfjax.hub.architectures.modernbert import MODERNBERT
@@ -30,6 +30,11 @@ ARCHITECTURES: dict[str, Architecture] = {
     "gemma4_unified_text": gemma.GEMMA4_UNIFIED_TEXT,
     "qwen3_moe": mixtures.QWEN3_MOE,
     "mixtral": mixtures.MIXTRAL,
+    "qwen3_5": hybrids.QWEN3_5,
+    "qwen3_5_text": hybrids.QWEN3_5_TEXT,
+    "qwen3_5_moe": hybrids.QWEN3_5_MOE,
+    "qwen3_5_moe_text": hybrids.QWEN3_5_MOE_TEXT,
+    "qwen3_next": hybrids.QWEN3_NEXT,
     "t5": T5,
     "bert": bert.BERT,
     "roberta": bert.ROBERTA,
@@ -45,5 +50,6 @@ def architecture_of(config: Any) -> Architecture:
     stacks = getattr(architecture.config(config), "stacks", None)
     if not stacks:
         return architecture
-    blocks = {stack.name: architecture.blocks["blocks"]._replace(layers=stack.layers) for stack in stacks}
+    prefix, modules, _ = architecture.blocks["blocks"]
+    blocks = {x.name: Blocks(prefix, modules | architecture.renamed(x.kind), x.layers) for x in stacks}
     return dataclasses.replace(architecture, blocks=blocks)

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from rlhfjax.errors import require
 from rlhfjax.models.lora import Path, in_blocks
 from rlhfjax.models.networks.layers import ACTIVATIONS
+from rlhfjax.models.networks.stacks import LayerKind
 from rlhfjax.parallel.sharding import EXPERT_MODULES
 
-BARE_TENSORS = (*EXPERT_MODULES, "layer_scale")
+BARE_TENSORS = (*EXPERT_MODULES, "layer_scale", "decay_log_rate", "decay_bias")
 """Those whose names end in no .weight."""
 
 
@@ -35,6 +36,8 @@ class Architecture:
     modules: dict[str, str]
     blocks: dict[str, Blocks]
     """Under "block" if ours are block_0, block_1 and so on; otherwise under the name of their stacked weights."""
+    renamed: Callable[[LayerKind], dict[str, str]] = lambda kind: {}
+    """The modules that have other names in a layer of that kind."""
     blocks_transposed: bool = True
     """torch's Linear stores [out, in]; GPT-2's Conv1D stores [in, out], as we do."""
     unused: tuple[str, ...] = ()
@@ -44,9 +47,10 @@ class Architecture:
     saved_as: dict[str, str] = field(default_factory=dict)
     """Parts of modules' names that published checkpoints spell differently."""
     expert_parts: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """transformers joins a layer's experts in two tensors. Published checkpoints have these matrices for each."""
+    """transformers joins a layer's experts in two tensors. A checkpoint may have these matrices for each."""
+    exports_joined_experts: bool = False
     has_other_towers: bool = False
-    """A multimodal checkpoint, whose other weights are only passed on to its exports."""
+    """A checkpoint may hold more, for images or to predict further tokens, which is only passed on to exports."""
 
     def is_stacked(self, path: Path) -> bool:
         return path[0] in self.blocks

@@ -1,11 +1,10 @@
 """Gemma 2, 3 and 4 as text models, alone or within a multimodal checkpoint."""
 
-import dataclasses
 from typing import Any
 
 from rlhfjax.errors import require
-from rlhfjax.hub.architectures.base import Architecture, activation, only
-from rlhfjax.hub.architectures.decoder import ATTENTION, MODULES, family, layer_kinds
+from rlhfjax.hub.architectures.base import activation, only
+from rlhfjax.hub.architectures.decoder import ATTENTION, MODULES, family, layer_kinds, multimodal
 
 
 def _gemma(config: Any) -> dict[str, Any]:
@@ -58,23 +57,6 @@ def _gemma4(config: Any) -> dict[str, Any]:
     }
 
 
-def _multimodal(text: Architecture, name: str) -> Architecture:
-    """The same text model, in a checkpoint that holds other towers too."""
-
-    def moved(module: str) -> str:
-        return module.replace("model.", "model.language_model.", 1) if module.startswith("model.") else module
-
-    return dataclasses.replace(
-        text,
-        policy_class=f"{name}ForConditionalGeneration",
-        classifier_class=f"{name}ForSequenceClassification",
-        modules={ours: moved(theirs) for ours, theirs in text.modules.items()},
-        blocks={stack: blocks._replace(prefix=moved(blocks.prefix)) for stack, blocks in text.blocks.items()},
-        synonyms={"language_model.model.": "language_model.", "language_model.lm_head.": "lm_head."},
-        has_other_towers=True,
-    )
-
-
 _BLOCK = {
     "attention_out_norm": "post_attention_layernorm",
     "mlp_norm": "pre_feedforward_layernorm",
@@ -100,6 +82,6 @@ GEMMA2 = family("Gemma2", _gemma2, _BLOCK)
 GEMMA3_TEXT = family("Gemma3", _gemma3, _BLOCK, classifier_class="Gemma3TextForSequenceClassification")
 GEMMA4_TEXT = family("Gemma4", _gemma4, _BLOCK, **_GEMMA4)
 GEMMA4_UNIFIED_TEXT = family("Gemma4Unified", _gemma4, _BLOCK, **_GEMMA4)
-GEMMA3 = _multimodal(GEMMA3_TEXT, "Gemma3")
-GEMMA4 = _multimodal(GEMMA4_TEXT, "Gemma4")
-GEMMA4_UNIFIED = _multimodal(GEMMA4_UNIFIED_TEXT, "Gemma4Unified")
+GEMMA3 = multimodal(GEMMA3_TEXT, "Gemma3")
+GEMMA4 = multimodal(GEMMA4_TEXT, "Gemma4")
+GEMMA4_UNIFIED = multimodal(GEMMA4_UNIFIED_TEXT, "Gemma4Unified")

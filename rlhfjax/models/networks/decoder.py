@@ -25,7 +25,7 @@ from rlhfjax.core.protocols import (
 from rlhfjax.models.attention import causal_layout, ignores_empty_rows, on_grid, self_attention
 from rlhfjax.models.attention.cached import CachedLayer
 from rlhfjax.models.attention.softmax import soft_capped
-from rlhfjax.models.cache import KeysValues, KVCache
+from rlhfjax.models.cache import KeysValues, KVCache, Memory, Recurrence
 from rlhfjax.models.experts.router import RouterUsage
 from rlhfjax.models.layout import Layout, last_token_indices, shared_columns
 from rlhfjax.models.networks.layers import (
@@ -42,8 +42,8 @@ from rlhfjax.parallel.sharding import constrain, platform
 class Decoded(NamedTuple):
     hidden: jax.Array
     """At the `token_indices`."""
-    keys_values: Sequence[KeysValues]
-    """For each layer of the cache, `[tokens, heads, head size]`."""
+    memories: Sequence[Memory]
+    """For each layer of the cache. Keys and values are `[tokens, heads, head size]`."""
     routing: Any = None
     """`[tokens, layers * chosen]`."""
     usage: RouterUsage | None = None
@@ -64,9 +64,9 @@ def causal_attention(
     return CachedLayer(cache, layout.mask, queries.shape[-1] ** -0.5, cap, window).attend(queries, keys, values)
 
 
-def by_row(layers: Sequence[KeysValues], layout: Layout) -> Sequence[KeysValues]:
-    """From `[tokens, heads, head size]` to `[rows, heads, width, head size]`."""
-    return jax.tree.map(lambda x: on_grid(x, layout), layers)
+def by_row(layers: Sequence[Memory], layout: Layout) -> Sequence[Memory]:
+    """Keys and values go from `[tokens, heads, head size]` to `[rows, heads, width, head size]`."""
+    return [x if isinstance(x, Recurrence) else (on_grid(x[0], layout), on_grid(x[1], layout)) for x in layers]
 
 
 def init_head(key: jax.Array, config: TransformerConfig, labels: int | None) -> Params:

@@ -38,7 +38,7 @@ class Llama(nn.Module):
             shared, inputs = {}, {}
             for stack in section.stacks:
                 name, rope, source = stack.name, stack.kind.rope, stack.kind.reads_layer
-                borrowed = None if source is None else outputs[source].keys_values
+                borrowed = None if source is None else outputs[source].memory
                 shared[name] = LayerInputs(layout, rope and rope.at(positions), borrowed=borrowed, copies=copies)
                 own: Any = {"replay": replays.get(name), "embedding": embeddings.get(name)}
                 first = shared[name]._replace(**jax.tree.map(lambda y: y[0], own))
@@ -48,12 +48,12 @@ class Llama(nn.Module):
             x, found = run_section(section, partial(_layer, c, shared), x, inputs, scanned_remat_policy(c))
             outputs |= found
         hidden = normalized(c, "final_norm", layout.select(x, token_indices))
-        keys_values: Any = [outputs[n].keys_values for n in range(len(c.windows))]
+        memories: Any = [outputs[n].memory for n in range(len(c.windows))]
         if c.router is None:
-            return Decoded(hidden, keys_values)
+            return Decoded(hidden, memories)
         routed = [outputs[n][1:] for stack in c.stacks if stack.kind.has_experts for n in stack.layers]
         experts, usage = jax.tree.map(lambda *parts: jnp.stack(parts), *routed)
-        return Decoded(hidden, keys_values, experts.swapaxes(0, 1).reshape(len(x), -1).astype(c.router.dtype), usage)
+        return Decoded(hidden, memories, experts.swapaxes(0, 1).reshape(len(x), -1).astype(c.router.dtype), usage)
 
     @nn.nowrap
     def _layer_embeddings(self, ids: jax.Array, x: jax.Array) -> dict[str, jax.Array]:

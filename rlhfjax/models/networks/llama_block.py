@@ -11,7 +11,8 @@ import numpy as np
 from flax import linen as nn
 
 from rlhfjax.core.protocols import Params
-from rlhfjax.models.cache import KeysValues, KVCache
+from rlhfjax.models.cache import KeysValues, KVCache, Memory
+from rlhfjax.models.delta import DeltaInputs, DeltaSizes, delta_net
 from rlhfjax.models.experts.dispatch import Experts, mixture
 from rlhfjax.models.experts.router import RouterUsage, route
 from rlhfjax.models.layout import Layout
@@ -50,6 +51,12 @@ class LlamaConfig(TransformerConfig):
     attention_scale: float | None = None
     """By default, head size ** -0.5."""
     attention_cap: float | None = None
+    gates_attention: bool = False
+    """Beside each head's query, its projection gives a gate for the head's result."""
+    joins_delta_projections: bool = False
+    """A delta net has two where it would have four, and both are ordered by key head."""
+    shared_expert_size: int = 0
+    """Beside its chosen experts, every token passes a gated MLP of this inner size."""
     embedding_scale: float = 1.0
     layer_embedding_size: int = 0
     """Each layer gets an embedding of the token of its own."""
@@ -87,18 +94,21 @@ class LayerInputs(NamedTuple):
 
 
 class LayerOutputs(NamedTuple):
-    keys_values: KeysValues | None
+    memory: Memory | None
     experts: jax.Array | None = None
     usage: RouterUsage | None = None
 
 
-class Scale(nn.Module):
-    size: int
-    initial: float
+class SmallWeight(nn.Module):
+    """A small weight that is no `Linear`'s. It stays float32, and is never sharded, adapted or decayed."""
+
+    shape: tuple[int, ...]
+    initial: float = 0
+    role: Literal["scale", "bias"] = "scale"
 
     @nn.compact
     def __call__(self) -> jax.Array:
-        return self.param("scale", nn.initializers.constant(self.initial), (self.size,), jnp.float32)
+        return self.param(self.role, nn.initializers.constant(self.initial), self.shape, jnp.float32)
 
 
 class ExpertMatrices(nn.Module):
@@ -123,7 +133,7 @@ def normalized(config: LlamaConfig, name: str, x: jax.Array) -> jax.Array:
         return layer_norm(config.epsilon, name)(x)
     # In this order, and not in Flax's, a GPU gets one kernel.
     offset = int(config.norm == "offset rms")
-    return unscaled_rms(config, x) * (offset + Scale(x.shape[-1], 1 - offset, name=name)())
+    return unscaled_rms(config, x) * (offset + SmallWeight(x.shape[-1:], 1 - offset, name=name)())
 
 
 def gated(activation: Callable[[jax.Array], jax.Array], gate: jax.Array, up: jax.Array) -> jax.Array:
@@ -156,17 +166,17 @@ class Block(nn.Module):
             return residual(x + (normalized(c, f"{name}_out_norm", residual(y)) if "output" in c.norm_places else y))
 
         start = residual(x)
-        attended, keys_values = self._attention(read("attention", start), given)
-        x, outputs = added(x, "attention", attended), LayerOutputs(keys_values)
+        attended, memory = (self._delta_net if self.kind.delta else self._attention)(read("attention", start), given)
+        x, outputs = added(x, "attention", self._linear("attention_out", c.hidden_size, attended)), LayerOutputs(memory)
         normed = read("mlp", start if c.parallel else x)
         if self.kind.has_experts:
-            mixed, outputs = self._mixture(normed, given, keys_values)
-        x = added(x, "mlp", mixed if self.kind.has_experts else self._mlp(normed))
+            mixed, outputs = self._mixture(normed, given, memory)
+        x = added(x, "mlp", mixed if self.kind.has_experts else self._mlp(normed, self.kind.inner_size))
         if given.embedding is not None:
             gated = ACTIVATIONS[c.activation](self._linear("layer_gate", c.layer_embedding_size, x)) * given.embedding
             x = added(x, "layer", self._linear("layer_out", c.hidden_size, gated))
         if c.scales_layers:
-            x *= jax.lax.stop_gradient(Scale(1, 1, name="layer_scale")())
+            x *= jax.lax.stop_gradient(SmallWeight((1,), 1, name="layer_scale")())
         return x, outputs
 
     @nn.nowrap
@@ -190,7 +200,7 @@ class Block(nn.Module):
     def _projections(self, x: jax.Array) -> list[jax.Array]:
         """Queries, keys and values, `[tokens, heads * head size]`; or the queries of a layer that has no others."""
         c, kind = self.config, self.kind
-        query_size, key_size = c.heads * kind.head_size, kind.key_heads * kind.head_size
+        query_size, key_size = c.heads * kind.head_size * (1 + c.gates_attention), kind.key_heads * kind.head_size
         if c.qkv != "apart":
             joined = self._linear("qkv", query_size + 2 * key_size, x)
             if c.qkv == "joined":
@@ -204,7 +214,7 @@ class Block(nn.Module):
         return self._linears(x, query=query_size, key=key_size, value=key_size)
 
     @nn.nowrap
-    def _attention(self, x: jax.Array, given: LayerInputs) -> tuple[jax.Array, KeysValues | None]:
+    def _attention(self, x: jax.Array, given: LayerInputs) -> tuple[jax.Array, Memory | None]:
         c, size = self.config, self.kind.head_size
 
         def heads(name: str, y: jax.Array) -> jax.Array:
@@ -214,6 +224,8 @@ class Block(nn.Module):
             return y if given.rotation is None else given.rotation.applied(y)
 
         queries, *others = self._projections(x)
+        if c.gates_attention:
+            queries, gate = (y.reshape(len(x), -1) for y in jnp.split(queries.reshape(len(x), c.heads, -1), 2, -1))
         queries, new = heads("query", queries), None
         if c.attention_scale is not None:
             queries *= c.attention_scale * size**0.5
@@ -225,11 +237,43 @@ class Block(nn.Module):
         attended = causal_attention(
             queries.astype(c.dtype), keys_values, given.layout, given.cache, self.kind.window, c.attention_cap
         )
-        return self._linear("attention_out", c.hidden_size, attended), new
+        return gated(jax.nn.sigmoid, gate, attended) if c.gates_attention else attended, new
 
     @nn.nowrap
-    def _mlp(self, x: jax.Array) -> jax.Array:
-        c, size, activation = self.config, self.kind.inner_size, ACTIVATIONS[self.config.activation]
+    def _delta_projections(self, x: jax.Array, sizes: DeltaSizes) -> list[jax.Array]:
+        """The channels, the output's gate, and the logits of writing and decay: each `[tokens, key heads, ...]`."""
+        heads, channels, values = sizes.key_heads, sum(sizes.parts), sizes.parts[-1]
+
+        def by_head(y: jax.Array) -> jax.Array:
+            return y.reshape(len(x), heads, -1)
+
+        if self.config.joins_delta_projections:
+            wide, narrow = self._linears(x, qkv=heads * (channels + values), write_decay=2 * heads * sizes.group)
+            return [*jnp.split(by_head(wide), [channels], -1), *jnp.split(by_head(narrow), 2, -1)]
+        rates = dict.fromkeys(("write", "decay"), heads * sizes.group)
+        joined, *others = self._linears(x, qkv=heads * channels, delta_gate=heads * values, **rates)
+        return [sizes.by_head(joined), *map(by_head, others)]
+
+    @nn.nowrap
+    def _delta_net(self, x: jax.Array, given: LayerInputs) -> tuple[jax.Array, Memory | None]:
+        sizes = self.kind.delta
+        assert sizes is not None
+        channels, gate, write, decay = self._delta_projections(x, sizes)
+        log_rate, bias = (
+            SmallWeight((sizes.key_heads * sizes.group,), role="bias", name=name)().reshape(decay.shape[1:])
+            for name in ("decay_log_rate", "decay_bias")
+        )
+        log_decay = -jnp.exp(log_rate) * jax.nn.softplus(decay + bias)
+        inputs = DeltaInputs(channels, jax.nn.sigmoid(write.astype(jnp.float32)), log_decay)
+        taps = SmallWeight((channels[0].size, 1, sizes.taps), 1 / sizes.taps, name="convolution")()
+        before: Any = given.cache and given.cache.layers[0].response
+        read, after = delta_net(sizes, inputs, sizes.by_head(taps[:, 0].T), given.layout, before)
+        read = unscaled_rms(self.config, read) * SmallWeight((sizes.value_size,), 1, name="delta_norm")()
+        return gated(jax.nn.silu, gate.reshape(len(x), -1), read.reshape(len(x), -1).astype(gate.dtype)), after
+
+    @nn.nowrap
+    def _mlp(self, x: jax.Array, size: int) -> jax.Array:
+        c, activation = self.config, ACTIVATIONS[self.config.activation]
         if c.mlp == "plain":
             inner = activation(self._linear("up", size, x))
         elif c.mlp == "joined":
@@ -240,7 +284,7 @@ class Block(nn.Module):
         return self._linear("down", c.hidden_size, inner)
 
     @nn.nowrap
-    def _mixture(self, x: jax.Array, given: LayerInputs, new: KeysValues | None) -> tuple[jax.Array, LayerOutputs]:
+    def _mixture(self, x: jax.Array, given: LayerInputs, new: Memory | None) -> tuple[jax.Array, LayerOutputs]:
         c, router, size = self.config, self.config.router, self.kind.inner_size
         assert router is not None
         shapes = (router.experts, c.hidden_size, 2 * size), (router.experts, size, c.hidden_size)
@@ -250,4 +294,7 @@ class Block(nn.Module):
         mixed = mixture(
             Experts(router.experts, ACTIVATIONS[c.activation], given.cache is not None), weights, x, choices
         )
+        if c.shared_expert_size:
+            share = jax.nn.sigmoid((x * SmallWeight((1, c.hidden_size), name="shared_gate")()).sum(-1, keepdims=True))
+            mixed += share * self._mlp(x, c.shared_expert_size)
         return mixed, LayerOutputs(new, choices.experts, choices.usage)

@@ -15,7 +15,7 @@ from rlhfjax.models.quantization import dequantize
 from rlhfjax.parallel.sharding import EXPERT_MODULES, platform, tensor_size
 
 MATRICES = ("kernel", "lora_down", "lora_up")
-SAME_INPUT = ("query", "key", "value"), ("gate", "up")
+SAME_INPUT = ("query", "key", "value"), ("gate", "up"), ("qkv", "delta_gate", "write", "decay"), ("qkv", "write_decay")
 
 
 def projection_dtype(config: TransformerConfig) -> Any:

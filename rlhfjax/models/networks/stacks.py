@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 from flax import linen as nn
 
+from rlhfjax.models.delta import DeltaSizes
 from rlhfjax.models.networks.rope import Rope
 
 
@@ -30,6 +31,8 @@ class LayerKind(NamedTuple):
     """One projection gives both."""
     reads_layer: int | None = None
     """It has no keys and values of its own, and attends to those of that earlier layer."""
+    delta: DeltaSizes | None = None
+    """A gated delta net stands in the place of attention."""
 
 
 class Stack(NamedTuple):
@@ -108,7 +111,7 @@ def stack_weights(network: nn.Module, stack: Stack, block: nn.Module, *inputs: A
 
 def _unrolled(section: Section, layer: Callable[..., Any], x: jax.Array, inputs: dict[str, Any]) -> Any:
     traced_once, outputs = {stack.name: jax.jit(partial(layer, stack)) for stack in section.stacks}, {}
-    for number, stack in sorted((number, stack) for stack in section.stacks for number in stack.layers):
+    for number, stack in sorted((n, each) for each in section.stacks for n in each.layers):
         leaves, structure = jax.tree.flatten(inputs[stack.name], _is_list)
         if stacked := {i: y for i, y in enumerate(leaves) if not _is_list(y)}:
             x, stacked = jax.lax.optimization_barrier((x, stacked))  # or XLA would cut them all up ahead of the loop

@@ -1,0 +1,102 @@
+"""A gated delta net between its projections: a short convolution, and then the delta rule.
+
+It stands where attention would, and remembers a sequence in a `Recurrence`, whose size does not grow.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from rlhfjax.models.cache import Recurrence
+from rlhfjax.models.delta.chunks import Chunks
+from rlhfjax.models.delta.rule import Steps, by_chunks, by_token
+from rlhfjax.models.layout import Layout
+from rlhfjax.parallel.sharding import on_own_heads
+
+
+class DeltaSizes(NamedTuple):
+    key_heads: int
+    group: int
+    """The heads of values that each key head serves."""
+    key_size: int
+    value_size: int
+    taps: int
+    """The tokens that the convolution reads, the present one included."""
+
+    @property
+    def parts(self) -> tuple[int, int, int]:
+        """A key head's channels: those of its query, its key and its values."""
+        return self.key_size, self.key_size, self.group * self.value_size
+
+    def by_head(self, x: jax.Array) -> jax.Array:
+        """From all queries, then all keys and then all values, to `[..., key heads, channels]`."""
+        parts = jnp.split(x, [self.key_heads * self.key_size, 2 * self.key_heads * self.key_size], -1)
+        return jnp.concatenate([part.reshape(*x.shape[:-1], self.key_heads, -1) for part in parts], -1)
+
+
+class DeltaInputs(NamedTuple):
+    channels: jax.Array
+    """`[tokens, key heads, channels]`, before the convolution."""
+    write: jax.Array
+    """`[tokens, key heads, group]`, as is the next."""
+    log_decay: jax.Array
+
+
+def delta_net(
+    sizes: DeltaSizes, inputs: DeltaInputs, taps: jax.Array, layout: Layout, before: Recurrence | None
+) -> tuple[jax.Array, Recurrence | None]:
+    """`[tokens, key heads, group, value size]`; and each row's recurrence, unless the list is shorter than the grid.
+
+    `taps` is `[taps, key heads, channels]`, with the present token's last.
+    """
+    method = _along_pack if len(inputs.channels) < layout.mask.size else _along_rows
+    return on_own_heads(partial(method, sizes), sizes.key_heads)(inputs, taps, before, layout)
+
+
+def _steps(sizes: DeltaSizes, inputs: DeltaInputs, taps: jax.Array, history: Sequence[jax.Array]) -> Steps:
+    """`history` has the channels that each of the `taps` reads."""
+    convolved = jax.nn.silu(sum(tap * x for tap, x in zip(taps, history, strict=True)))[..., None, :]
+    *queries_keys, values = jnp.split(convolved, [sizes.key_size, 2 * sizes.key_size], -1)
+    queries, keys = (x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in queries_keys)
+    values = values.reshape(*inputs.write.shape, -1)
+    return Steps(queries * sizes.key_size**-0.5, keys, values, inputs.write[..., None], inputs.log_decay[..., None])
+
+
+def _along_pack(sizes: DeltaSizes, inputs: DeltaInputs, taps: jax.Array, _: None, layout: Layout) -> Any:
+    """A shared prompt is read once, and each of its responses goes on from its last tokens and its state."""
+    parents, channels = layout.parents(), inputs.channels.astype(jnp.float32)
+    history, earlier = [channels], parents
+    for _tap in range(sizes.taps - 1):
+        history.insert(0, channels.at[earlier].get(mode="fill", fill_value=0, wrap_negative_indices=False))
+        earlier = jnp.where(earlier < 0, -1, parents[earlier])
+    chunks = Chunks.of_pack(layout)
+    states = jnp.zeros((*inputs.write.shape[1:], chunks.continues.shape[-1], sizes.key_size, sizes.value_size), "f4")
+    return by_chunks(_steps(sizes, inputs, taps, history), states, chunks)[0], None
+
+
+def _along_rows(
+    sizes: DeltaSizes, inputs: DeltaInputs, taps: jax.Array, before: Recurrence | None, layout: Layout
+) -> tuple[jax.Array, Recurrence]:
+    """Side by side. A row's real tokens are adjacent, and come first if it has a recurrence `before` them."""
+    (rows, width), heads = layout.mask.shape, inputs.write.shape[1:]
+    inputs = jax.tree.map(lambda x: jnp.where(layout.mask[..., None, None], layout.unflatten(x), 0), inputs)
+    if before is None:
+        before = Recurrence(
+            jnp.zeros((rows, heads[0], sizes.taps - 1, sum(sizes.parts)), inputs.channels.dtype),
+            jnp.zeros((rows, heads[0] * heads[1], sizes.key_size, sizes.value_size), jnp.float32),
+        )
+    channels = jnp.concatenate([before.recent.swapaxes(1, 2), inputs.channels], 1)
+    steps = _steps(sizes, inputs, taps, [channels[:, tap : tap + width] for tap in range(sizes.taps)])
+    states = before.state.reshape(rows, *heads, *before.state.shape[2:])
+    if width == 1:
+        outputs, states = by_token(jax.tree.map(lambda x: x[:, 0], steps), states)
+    else:
+        of_row = partial(by_chunks, chunks=Chunks.of_sequence(width))
+        outputs, states = jax.vmap(of_row)(steps, states[:, :, :, None])
+    ends = jnp.where(layout.mask, jnp.arange(width) + 1, 0).max(-1)
+    recent = jax.vmap(partial(jax.lax.dynamic_slice_in_dim, slice_size=sizes.taps - 1))(channels, ends)
+    after = Recurrence(recent.swapaxes(1, 2), states.reshape(before.state.shape))
+    return layout.flatten(outputs.reshape(steps.values.shape)), after

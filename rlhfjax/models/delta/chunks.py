@@ -1,0 +1,57 @@
+"""How a recurrent state passes through a list of tokens, a chunk at a time."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from rlhfjax.models.layout import Layout
+from rlhfjax.parallel.sharding import platform
+
+LONGEST_CHUNK = {"cpu": 64, "tpu": 128, "gpu": 128}
+"""Chunks take turns, and an accelerator pays more for a turn than for its products."""
+
+
+def chunk_size(tokens: int) -> int:
+    return min(LONGEST_CHUNK[platform()], 1 << (tokens - 1).bit_length())
+
+
+class Chunks(NamedTuple):
+    """The middle axis has the chunk's tokens, and then the states that it hands on."""
+
+    sees: jax.Array
+    """`[chunks, size + states, size]`: the tokens of the chunk that lead up to each, a token itself included."""
+    continues: jax.Array
+    """`[chunks, size + states, states]`: the incoming state that each goes on from, if any."""
+
+    @classmethod
+    def of_sequence(cls, tokens: int) -> Self:
+        size = chunk_size(tokens)
+        return cls(jnp.tri(size + 1, size, dtype=bool)[None], jnp.ones((1, size + 1, 1), bool))
+
+    @classmethod
+    def of_pack(cls, layout: Layout) -> Self:
+        """Sequences begin anywhere within a chunk, so none is padded.
+
+        Two states are enough: that of the latest token, and that of the latest fork, where a shared prompt ends.
+        """
+        assert layout.packing is not None
+        tokens, size = len(layout.packing.ends), chunk_size(len(layout.packing.ends))
+        places = jnp.arange(tokens + -tokens % size)
+        ends = jnp.maximum(jnp.pad(layout.packing.ends, (0, -tokens % size)), places + 1)
+        parents = jnp.pad(layout.parents(), (0, -tokens % size), constant_values=-1)
+        forks = jnp.where(parents < places - 1, parents, -1)
+        is_fork = jnp.zeros(len(places), bool).at[forks].set(True, mode="drop", wrap_negative_indices=False)
+
+        def of_chunk(places: jax.Array, ends: jax.Array, parents: jax.Array, is_fork: jax.Array) -> Self:
+            sees = (places <= places[:, None]) & (places[:, None] < ends)
+            origins = parents[sees.argmax(-1)]
+            continues = (origins >= 0)[:, None] & jnp.stack([origins == places[0] - 1, origins < places[0] - 1], -1)
+            handed = jnp.array([size - 1, size - 1 - is_fork[::-1].argmax()])
+            is_renewed = jnp.array([True, is_fork.any()])[:, None]
+            return cls(
+                jnp.concatenate([sees, sees[handed] & is_renewed]),
+                jnp.concatenate([continues, jnp.where(is_renewed, continues[handed], jnp.eye(2, dtype=bool))]),
+            )
+
+        return jax.vmap(of_chunk)(*(x.reshape(-1, size) for x in (places, ends, parents, is_fork)))
