@@ -47,11 +47,16 @@ class Source:
             self.config.model_type in ARCHITECTURES,  # transformers reads a Mistral with layer_types as a Ministral
             f"{self.base.name} is a {self.config.model_type} model, which is not supported, by its layer_types.",
         )
+        quantization = stored.get("quantization_config") or {}
+        is_mxfp4 = model_type == "gpt_oss" and quantization.get("quant_method") == "mxfp4"
         require(
-            not stored.get("quantization_config"),
-            f"{self.base.name} has a quantization_config, and quantised checkpoints are not supported. Name the "
-            "original model (for an adapter, in base_model_name_or_path), and pass --quantize.",
+            is_mxfp4 or not quantization,
+            f"{self.base.name} has a quantization_config, and quantised checkpoints are not supported, but for gpt-oss "
+            "in MXFP4. Name the original model (for an adapter, in base_model_name_or_path), and pass --quantize.",
         )
+        if is_mxfp4:  # it is unpacked as it is read, and so are its exports
+            del self.config.quantization_config, stored["quantization_config"]
+            self.config.dtype = self.config.dtype or "bfloat16"
         if stored.get("tie_word_embeddings") is False:  # T5's config class overwrites it
             self.config.tie_word_embeddings = False
         self.architecture, self.original_config = architecture_of(self.config), copy.deepcopy(self.config)

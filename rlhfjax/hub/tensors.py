@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 FLOAT_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 OTHER_TYPES = {"I64": np.int64, "I32": np.int32, "I8": np.int8, "U8": np.uint8, "BOOL": np.bool_}
+FP4_LEVELS = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32)
+MXFP4_BLOCK = 32
 
 
 class Tensor(NamedTuple):
@@ -87,3 +89,23 @@ class ExpertTensors(NamedTuple):
         experts, outputs, inputs = index or (slice(None),) * 3
         whole = slice(None), inputs
         return np.stack([np.concatenate([x.read(whole) for x in own])[outputs] for own in self.parts[experts]])
+
+
+class Mxfp4Tensors(NamedTuple):
+    """gpt-oss's experts as they are published, read as `[experts, in, out]` in bfloat16, which holds them exactly."""
+
+    blocks: Tensor
+    """`[experts, out, in / 32, 16]`: two 4-bit floats to a byte, the low one first."""
+    scales: Tensor
+    """`[experts, out, in / 32]`: each block's power of two, plus 127."""
+    dtype: str = "BF16"
+
+    def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
+        experts, inputs, outputs = index or (slice(None),) * 3
+        pairs = np.stack([np.tile(FP4_LEVELS, 16), np.repeat(FP4_LEVELS, 16)], -1)
+
+        def matrix(blocks: np.ndarray, scales: np.ndarray) -> np.ndarray:
+            weights = np.ldexp(pairs[blocks], scales[..., None, None].astype(np.int32) - 127)
+            return weights.reshape(len(blocks), -1)[:, inputs].astype(jnp.bfloat16).T
+
+        return np.stack(list(map(matrix, *(x.read((experts, outputs)) for x in (self.blocks, self.scales)))))

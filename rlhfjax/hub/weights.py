@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from rlhfjax.errors import UserError, require
 from rlhfjax.hub.architectures import Architecture
-from rlhfjax.hub.tensors import ExpertTensors, Tensor
+from rlhfjax.hub.tensors import MXFP4_BLOCK, ExpertTensors, Mxfp4Tensors, Tensor
 from rlhfjax.models.lora import Path, in_blocks
 from rlhfjax.models.quantization import Quantization, quantize, quantized_shapes
 from rlhfjax.parallel.sharding import EXPERT_MODULES, weight_sharding
@@ -68,7 +68,7 @@ class WeightReader:
         tensors = [find(name, as_stored(shape)) for name in self._architecture.tensor_names(path, shape)]
         wanted = stored_shapes(path, shape, storage, NARROW_TYPES.get(tensors[0].dtype, np.float32), mesh)
 
-        def layer(tensor: Tensor | ExpertTensors, index: tuple[slice, ...]) -> dict[str, Any]:
+        def layer(tensor: Tensor | ExpertTensors | Mxfp4Tensors, index: tuple[slice, ...]) -> dict[str, Any]:
             weight = tensor.read(as_stored(index))
             weight = weight.mT if transposed else weight
             if path in wanted:
@@ -119,8 +119,16 @@ class WeightReader:
         ours = (*self._blocks, *(self._architecture.plain(f"{x}.") for x in self._architecture.modules.values()))
         return [tensor for name, tensor in self._tensors.items() if not name.startswith(ours)]
 
-    def _experts(self, name: str, shape: tuple[int, ...]) -> Tensor | ExpertTensors:
-        if self._architecture.plain(name) in self._tensors:
+    def _experts(self, name: str, shape: tuple[int, ...]) -> Tensor | ExpertTensors | Mxfp4Tensors:
+        if self._architecture.plain(f"{name}_blocks") in self._tensors:
+            blocks = shape[0], shape[2], shape[1] // MXFP4_BLOCK
+            parts = (
+                self._checked(f"{name}_blocks", (*blocks, MXFP4_BLOCK // 2)),
+                self._checked(f"{name}_scales", blocks),
+            )
+            require({x.dtype for x in parts} == {"U8"}, f"{self._name}: the blocks and scales of {name} are not bytes.")
+            return Mxfp4Tensors(*parts)
+        if self._architecture.plain(name) in self._tensors or not self._architecture.expert_parts:
             return self._checked(name, shape)
         names = self._architecture.expert_names(self._architecture.published(name), shape[0])
         return ExpertTensors([[self._checked(x, (shape[1] // len(own), shape[2])) for x in own] for own in names])

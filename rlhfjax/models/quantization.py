@@ -13,6 +13,8 @@ from rlhfjax.errors import require
 
 Quantization = Literal["nf4", "int8"]
 BLOCK = 64
+STORED_FORMS = ("kernel", "codes", "scales")
+"""The arrays of a module that `dequantize` reads."""
 
 
 def _normal_float_levels() -> np.ndarray:

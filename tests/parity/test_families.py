@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from rlhfjax.hub import export_adapter, export_model, load_classifier, load_policy
 from rlhfjax.models import Sampling, generate
 from rlhfjax.training import ClassifierReward, decode_rollout, encode_prompts
+from tests.hybrids import pack_in_mxfp4
 from tests.parity.common import DEBERTA, MODERNBERT, SIZES, TEXTS, classify, open_whole, save_random
 from tests.tiny import decoded_hidden, response_hidden, trained_adapter
 
@@ -42,6 +43,8 @@ HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
 HYBRID_MIXTURE = MIXTURE | HYBRID | {"shared_expert_intermediate_size": 12}
 QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 32}
 QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4}
+GPT_OSS = DECODER | {"head_dim": 12, "sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2}
+GPT_OSS |= {"intermediate_size": 64, "swiglu_limit": 1.5, "rope_parameters": YARN | {"truncate": False}}
 FAMILIES = {
     "gpt2": ("gpt2", SIZES),
     "llama 2": ("llama", DECODER | {"num_key_value_heads": 4}),
@@ -84,6 +87,7 @@ FAMILIES = {
         },
     ),
     "qwen3 next": ("qwen3_next", HYBRID_MIXTURE | {"mlp_only_layers": [1], "norm_topk_prob": False}),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
     "t5": ("t5", T5 | {"num_decoder_layers": 1}),
     "gated t5": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
 }
@@ -165,6 +169,17 @@ def test_a_quantised_base_is_merged_as_it_was_dequantised(name, tmp_path):
     model, params = load_policy(tmp_path / "base", storage="nf4")
     export_model(tmp_path / "merged", model, params := trained_adapter(params))
     assert_same_logits(model, params, open_whole(hf.AutoModelForCausalLM, tmp_path / "merged"))
+
+
+def test_mxfp4_experts_are_read_as_transformers_unpacks_them_and_exported_plain(tmp_path):
+    save_random(hf.AutoModelForCausalLM, *FAMILIES["gpt-oss"], tmp_path / "base")
+    pack_in_mxfp4(tmp_path / "base")
+    unpacking = hf.Mxfp4Config(dequantize=True)
+    theirs = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base", quantization_config=unpacking).float()
+    export_model(tmp_path / "out", *load_policy(tmp_path / "base", storage="checkpoint"))
+    ours = open_whole(hf.AutoModelForCausalLM, tmp_path / "out")
+    assert ours.model.layers[0].mlp.experts.down_proj.unique().numel() > 20
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
 
 
 def moved(theirs, **options):

@@ -17,12 +17,13 @@ COLUMNS = np.arange(WIDTH)
 MASK = (np.array([[6], [6], [6], [75]]) <= COLUMNS) & (np.array([[200], [78], [147], [77]]) > COLUMNS)
 TOKENS = np.random.default_rng(0).integers(1, 320, MASK.shape)
 TOKENS[1:3, :START] = TOKENS[0, :START]
+PACKED = SharedBudget(270, 0)
 
 
 @pytest.mark.parametrize(
     ("name", "budget"),
-    [("qwen3.5", None), ("qwen3.5 moe with vision", SharedBudget(270, 0))],
-    ids=["padded", "packed"],
+    [("qwen3.5", None), ("qwen3.5 moe with vision", PACKED), ("gpt-oss", None), ("gpt-oss", PACKED)],
+    ids=lambda x: x if isinstance(x, str) else "packed" if x else "padded",
 )
 def test_a_batch_with_padding_on_both_sides_has_the_gradient_of_its_rows_alone(name, budget, tmp_path):
     theirs = save_random(auto_class(name), *FAMILIES[name], tmp_path / "base")

@@ -7,6 +7,7 @@ from rlhfjax.hub.architectures import bert, gemma, hybrids, llama, mixtures
 from rlhfjax.hub.architectures.base import Architecture, Blocks
 from rlhfjax.hub.architectures.deberta import DEBERTA
 from rlhfjax.hub.architectures.gpt2 import GPT2
+from rlhfjax.hub.architectures.gpt_oss import GPT_OSS
 from rlhfjax.hub.architectures.modernbert import MODERNBERT
 from rlhfjax.hub.architectures.t5 import T5
 
@@ -30,6 +31,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "gemma4_unified_text": gemma.GEMMA4_UNIFIED_TEXT,
     "qwen3_moe": mixtures.QWEN3_MOE,
     "mixtral": mixtures.MIXTRAL,
+    "gpt_oss": GPT_OSS,
     "qwen3_5": hybrids.QWEN3_5,
     "qwen3_5_text": hybrids.QWEN3_5_TEXT,
     "qwen3_5_moe": hybrids.QWEN3_5_MOE,

@@ -10,8 +10,9 @@ from rlhfjax.models.networks.layers import ACTIVATIONS
 from rlhfjax.models.networks.stacks import LayerKind
 from rlhfjax.parallel.sharding import EXPERT_MODULES
 
-BARE_TENSORS = (*EXPERT_MODULES, "layer_scale", "decay_log_rate", "decay_bias")
-"""Those whose names end in no .weight."""
+BARE_TENSORS = {"layer_scale", "decay_log_rate", "decay_bias", "sinks", *EXPERT_MODULES}
+BARE_TENSORS |= {f"{name}_bias" for name in EXPERT_MODULES}
+"""Those whose names end in no .weight or .bias."""
 
 
 class Blocks(NamedTuple):
@@ -40,6 +41,7 @@ class Architecture:
     """The modules that have other names in a layer of that kind."""
     blocks_transposed: bool = True
     """torch's Linear stores [out, in]; GPT-2's Conv1D stores [in, out], as we do."""
+    experts_transposed: bool = True
     unused: tuple[str, ...] = ()
     """The endings of tensors that checkpoints hold in their blocks, and that transformers does not read either."""
     synonyms: dict[str, str] = field(default_factory=dict)
@@ -77,7 +79,8 @@ class Architecture:
         return _replaced(name, self.saved_as)
 
     def is_transposed(self, path: Path) -> bool:
-        return path[-1] == "kernel" and (self.blocks_transposed or not in_blocks(path))
+        in_block = self.experts_transposed if path[-2] in EXPERT_MODULES else self.blocks_transposed
+        return path[-1] == "kernel" and (in_block or not in_blocks(path))
 
     def plain(self, name: str) -> str:
         """A tensor's name as any checkpoint would give it. Old BERT checkpoints say gamma and beta."""

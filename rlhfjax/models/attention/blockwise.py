@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from rlhfjax.models.attention.blocks import BlockMask
+from rlhfjax.models.attention.sinks import with_sinks
 from rlhfjax.models.attention.softmax import KEPT_BY_REMAT, RunningSoftmax, attention_scores
 from rlhfjax.models.layout import Layout
 
@@ -19,17 +20,24 @@ BLOCK = 64
 
 
 def blockwise_attention(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, layout: Layout, window: int | None, cap: float | None = None
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    layout: Layout,
+    window: int | None,
+    cap: float | None = None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
-    """`[tokens, heads, head size]` in and out."""
+    """`[tokens, heads, head size]` in and out. `sinks` is `[tokens, heads]`."""
     (tokens, heads, size), key_heads = queries.shape, keys.shape[1]
 
     def in_blocks(x: jax.Array) -> jax.Array:
         x = jnp.pad(x, ((0, -tokens % BLOCK), (0, 0), (0, 0))).reshape(-1, BLOCK, *x.shape[1:])
-        return x.swapaxes(1, 2).reshape(len(x), key_heads, -1, size)
+        return x.swapaxes(1, 2).reshape(len(x), key_heads, -1, x.shape[-1])
 
     mask = BlockMask.of(layout, BLOCK, window)
-    mixed = _attend(cap, in_blocks(queries * size**-0.5), in_blocks(keys), in_blocks(values), mask)
+    sinks = None if sinks is None else in_blocks(sinks[..., None])
+    mixed = with_sinks(_attend, cap, sinks, in_blocks(queries * size**-0.5), in_blocks(keys), in_blocks(values), mask)
     return mixed.reshape(-1, heads, BLOCK, size).swapaxes(1, 2).reshape(-1, heads, size)[:tokens]
 
 

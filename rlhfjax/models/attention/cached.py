@@ -30,10 +30,14 @@ class CachedLayer(NamedTuple):
     cap: float | None = None
     window: int | None = None
 
-    def attend(self, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
-        """A decoder's: to the prompt, the response and the new tokens."""
+    def attend(self, queries: jax.Array, keys: jax.Array, values: jax.Array, sinks: Any = None) -> jax.Array:
+        """A decoder's: to the prompt, the response, the new tokens and any `sinks`, `[heads]`."""
         grouped = self._by_row(queries)
-        return self._flat(self._over_prompt(grouped).merged(self._over_response(grouped, keys, values)), queries)
+        softmax = self._over_prompt(grouped).merged(self._over_response(grouped, keys, values))
+        if sinks is not None:
+            scores = self._by_row(jnp.broadcast_to(sinks[:, None], (*queries.shape[:2], 1)))
+            softmax = softmax.merged(RunningSoftmax(scores, jnp.ones_like(scores), jnp.zeros_like(scores)))
+        return self._flat(softmax, queries)
 
     def attend_to_prompt(self, queries: jax.Array) -> jax.Array:
         """T5's cross-attention."""

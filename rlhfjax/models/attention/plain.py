@@ -35,11 +35,16 @@ def plain_attention(
     bias: jax.Array | None = None,
     scale: float | None = None,
     cap: float | None = None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
+    """`sinks` is `[rows, heads]`."""
     rows, heads, width, size = queries.shape
     grouped = queries.reshape(rows, keys.shape[1], -1, size)
     scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, keys, preferred_element_type=jnp.float32)
     scores = soft_capped(scores.reshape(rows, heads, width, -1) * (scale or size**-0.5), cap)
     scores = jnp.where(mask.visible(width), scores if bias is None else scores + bias, HIDDEN_SCORE)
-    weights = jax.nn.softmax(scores).astype(values.dtype).reshape(*grouped.shape[:3], -1)
+    weights = jax.nn.softmax(scores)
+    if sinks is not None:
+        weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1) - sinks[..., None])[..., None]
+    weights = weights.astype(values.dtype).reshape(*grouped.shape[:3], -1)
     return jnp.einsum("bhqk,bhkd->bhqd", weights, values).reshape(queries.shape)

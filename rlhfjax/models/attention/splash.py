@@ -39,9 +39,10 @@ def grid_splash(
     causal: bool,
     window: int | None,
     cap: float | None = None,
+    sinks: jax.Array | None = None,
     interpret: bool = False,
 ) -> jax.Array:
-    """On `[rows, heads, width, head size]`, where a row's real tokens are adjacent."""
+    """On `[rows, heads, width, head size]`, where a row's real tokens are adjacent. `sinks` is `[rows, heads]`."""
     tpu, (_, heads, width, size) = _library(), queries.shape
     shape = (width + -width % LANES,) * 2
     pattern = tpu.CausalMask(shape) if causal else tpu.FullMask(shape)
@@ -51,7 +52,7 @@ def grid_splash(
     # Padding is a segment of its own, so that every query sees something.
     segments = _in_whole_lanes(mask, 1).astype(jnp.int32)
     arrays = (_in_whole_lanes(x, 2) for x in (queries * size**-0.5, keys, values))
-    return jax.vmap(partial(_call_splash, kernel))(*arrays, tpu.SegmentIds(segments, segments))[:, :, :width]
+    return jax.vmap(partial(_call_splash, kernel))(*arrays, sinks, tpu.SegmentIds(segments, segments))[:, :, :width]
 
 
 def packed_splash(
@@ -62,9 +63,13 @@ def packed_splash(
     *,
     window: int | None,
     cap: float | None = None,
+    sinks: jax.Array | None = None,
     interpret: bool = False,
 ) -> jax.Array:
-    """Causal, on `[tokens, heads, head size]`. The kernel skips the blocks in which no query sees any key."""
+    """Causal, on `[tokens, heads, head size]`. The kernel skips the blocks in which no query sees any key.
+
+    `sinks` is `[tokens, heads]`, and the same for every token.
+    """
     tpu, (tokens, _, size) = _library(), queries.shape
     block = block_size(tokens)
     mask = BlockMask.of(layout, block, window)
@@ -88,7 +93,7 @@ def packed_splash(
     kernel = type(kernel)(by_query, by_query, by_key, **kernel.kwargs | {"mask_function": None})
     arrays = (_in_whole_lanes(x, 0).swapaxes(0, 1) for x in (queries * size**-0.5, keys, values))
     with jax.named_scope("packed_splash"):
-        return _call_splash(kernel, *arrays, None).swapaxes(0, 1)[:tokens]
+        return _call_splash(kernel, *arrays, None if sinks is None else sinks[0], None).swapaxes(0, 1)[:tokens]
 
 
 def _library() -> Any:
@@ -115,14 +120,14 @@ def _precision_for(queries: jax.Array) -> Any:
 
 
 @jax.custom_vjp
-def _call_splash(kernel: Any, queries: jax.Array, keys: jax.Array, values: jax.Array, segments: Any) -> jax.Array:
+def _call_splash(kernel: Any, queries: jax.Array, keys: Any, values: Any, sinks: Any, segments: Any) -> jax.Array:
     with _precision_for(queries):
-        return kernel(queries, keys, values, segments)
+        return kernel(queries, keys, values, segments, sinks)
 
 
-def _splash_forward(kernel: Any, queries: jax.Array, keys: jax.Array, values: jax.Array, segments: Any) -> Any:
+def _splash_forward(kernel: Any, queries: jax.Array, keys: Any, values: Any, sinks: Any, segments: Any) -> Any:
     with _precision_for(queries):
-        return jax.vjp(lambda *arrays: kernel(*arrays, segments), queries, keys, values)
+        return jax.vjp(lambda *arrays: kernel(*arrays[:3], segments, arrays[3]), queries, keys, values, sinks)
 
 
 def _splash_backward(backward: Any, d_mixed: jax.Array) -> Any:

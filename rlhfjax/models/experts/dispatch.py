@@ -16,12 +16,24 @@ from jax.sharding import PartitionSpec
 from rlhfjax.core.protocols import Params
 from rlhfjax.models.experts.products import grouped_product, tile_size, tiled_product
 from rlhfjax.models.experts.router import Choices
-from rlhfjax.models.quantization import dequantize
+from rlhfjax.models.quantization import STORED_FORMS, dequantize
 from rlhfjax.parallel.sharding import EXPERT_MODULES, platform, tensor_size
 from rlhfjax.parallel.shards import expert_size, whole
 
 CAPACITY_FACTOR = 1.5
 """A device has room for this many times its even share of the choices. Any more take further turns of a loop."""
+
+
+class Clamp(NamedTuple):
+    """gpt-oss's gating. The columns of gate and up alternate, and both are bounded."""
+
+    limit: float
+    steepness: float
+
+    def gated(self, joined: jax.Array) -> jax.Array:
+        gate, up = jnp.unstack(joined.astype(jnp.float32).reshape(*joined.shape[:-1], -1, 2), axis=-1)
+        gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
+        return (gate * jax.nn.sigmoid(self.steepness * gate) * (up + 1)).astype(joined.dtype)
 
 
 class Experts(NamedTuple):
@@ -31,16 +43,32 @@ class Experts(NamedTuple):
     activation: Callable[[jax.Array], jax.Array]
     is_decoding: bool = False
     """Then there are few tokens, and no gradient."""
+    clamp: Clamp | None = None
+    """In the place of the activation."""
+
+    def gated(self, joined: jax.Array) -> jax.Array:
+        if self.clamp is not None:
+            return self.clamp.gated(joined)
+        gate, up = jnp.split(joined, 2, -1)
+        return self.activation(gate) * up
 
 
 def mixture(experts: Experts, weights: Params, x: jax.Array, choices: Choices) -> jax.Array:
-    """`[tokens, hidden]`: the sum of the outputs of each token's experts, weighted by their gates."""
+    """`[tokens, hidden]`: the sum of the outputs of each token's experts, weighted by their gates.
+
+    A module of the `weights` may have a `bias`, `[experts, outputs]`, which every device has whole.
+    """
     if not experts.is_decoding:  # narrowed first, so that fewer bytes travel
         weights = whole(jax.tree.map_with_path(partial(_narrowed, x.dtype), weights))
     tokens, devices = (x, choices.experts, choices.gates), expert_size()
     if devices > 1:
         x, chosen, gates = jax.lax.all_gather(tokens, "expert", tiled=True)
-        tokens = x, chosen - jax.lax.axis_index("expert") * (experts.number // devices), gates
+        own = experts.number // devices
+        first = jax.lax.axis_index("expert") * own
+        tokens = x, chosen - first, gates
+        weights = jax.tree.map_with_path(
+            lambda path, y: jax.lax.dynamic_slice_in_dim(y, first, own) if path[1].key == "bias" else y, weights
+        )
     on_own = partial(_of_own_experts, experts, experts.number // (devices * tensor_size()))
     if tensor_size() == 1:
         mixed = on_own(weights, *tokens)
@@ -50,7 +78,7 @@ def mixture(experts: Experts, weights: Params, x: jax.Array, choices: Choices) -
 
 
 def _narrowed(dtype: Any, path: Any, x: jax.Array) -> jax.Array:
-    return x if path[1].key in ("codes", "scales") else x.astype(dtype)
+    return x if path[1].key in ("codes", "scales", "bias") else x.astype(dtype)
 
 
 def _over_tensor_axis(
@@ -89,16 +117,18 @@ def _of_own_experts(
     order = jnp.pad(jnp.argsort(flat, stable=True), (0, -len(flat) % capacity))
     ends, tile = (flat[:, None] <= jnp.arange(own)).sum(0, jnp.int32), tile_size(len(flat) / experts.number)
 
-    def part(turn: Any, order: jax.Array, ends: jax.Array, weights: Params, x: jax.Array, gates: jax.Array) -> Any:
+    def part(turn: Any, order: Any, ends: Any, owners: Any, weights: Params, x: jax.Array, gates: jax.Array) -> Any:
         picks = jax.lax.dynamic_slice_in_dim(order, turn * capacity, capacity)
         rows, sizes = picks // gates.shape[1], jnp.diff(jnp.clip(ends - turn * capacity, 0, capacity), prepend=0)
         product = partial(_product_by_tiles if experts.is_decoding else _grouped_product, sizes, tile)
-        outputs = _mlps(experts, weights, product, x[rows]) * gates.ravel()[picks, None]
+        # A row that only fills the turn belongs to no expert, and so gets no bias.
+        owners = jnp.where(jnp.arange(capacity) < sizes.sum(), owners[picks], own)
+        outputs = _mlps(experts, weights, product, x[rows], owners) * gates.ravel()[picks, None]
         return jnp.zeros(x.shape, jnp.float32).at[rows].add(outputs)
 
-    mixed = part(0, order, ends, weights, x, gates)
+    mixed = part(0, order, ends, flat, weights, x, gates)
     if capacity < len(flat):
-        mixed = _plus_overflow(part, mixed, -(-ends[-1] // capacity), (order, ends), (weights, x, gates))
+        mixed = _plus_overflow(part, mixed, -(-ends[-1] // capacity), (order, ends, flat), (weights, x, gates))
     return mixed.astype(x.dtype)
 
 
@@ -108,7 +138,8 @@ def _with_every_expert(experts: Experts, weights: Params, x: jax.Array, gates: j
     def product(x: jax.Array, stored: Params) -> jax.Array:
         return x @ dequantize(stored).astype(x.dtype)
 
-    outputs = _mlps(experts, weights, product, jnp.broadcast_to(x, (gates.shape[1], *x.shape)))
+    owners = jnp.arange(gates.shape[1])[:, None]
+    outputs = _mlps(experts, weights, product, jnp.broadcast_to(x, (len(owners), *x.shape)), owners)
     return jnp.where(gates.T[..., None] != 0, outputs * gates.T[..., None], 0).sum(0).astype(x.dtype)
 
 
@@ -121,16 +152,22 @@ def _product_by_tiles(sizes: jax.Array, tile: int, x: jax.Array, stored: Params)
     return tiled_product(x, lambda n: dequantize(jax.tree.map(lambda y: y[n], stored)).astype(x.dtype), sizes, tile)
 
 
-def _mlps(experts: Experts, weights: Params, product: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+def _mlps(
+    experts: Experts, weights: Params, product: Callable[..., jax.Array], x: jax.Array, owners: jax.Array
+) -> jax.Array:
+    """`owners` has each row's expert."""
+
     def linear(name: str, x: jax.Array) -> jax.Array:
         module = weights[name]
-        y = product(x, {form: array for form, array in module.items() if not form.startswith("lora_")})
+        y = product(x, {form: array for form, array in module.items() if form in STORED_FORMS})
         if "lora_down" in module:
             y += product(product(x, {"kernel": module["lora_down"]}), {"kernel": module["lora_up"]})
-        return checkpoint_name(y, name)
+        y = checkpoint_name(y, name)
+        if "bias" in module:  # narrowed after the gather, so that its gradient is summed in float32
+            y += module["bias"].at[owners].get(mode="fill", fill_value=0).astype(y.dtype)
+        return y
 
-    gate, up = jnp.split(linear(EXPERT_MODULES[0], x), 2, -1)
-    return linear(EXPERT_MODULES[1], experts.activation(gate) * up)
+    return linear(EXPERT_MODULES[1], experts.gated(linear(EXPERT_MODULES[0], x)))
 
 
 # JAX cannot differentiate a loop whose length is known only when it runs, so the backward loop is written out.

@@ -29,9 +29,17 @@ class Choices(NamedTuple):
     usage: RouterUsage
 
 
-def route(router: Router, matrix: jax.Array, x: jax.Array, copies: jax.Array, replay: jax.Array | None) -> Choices:
+def route(
+    router: Router,
+    matrix: jax.Array,
+    x: jax.Array,
+    copies: jax.Array,
+    replay: jax.Array | None,
+    bias: jax.Array | None = None,
+) -> Choices:
     """One layer's. `copies` counts the rows that each token stands in. The experts of `replay` get today's gates."""
     logits = jnp.einsum("td,ed->te", x.astype(jnp.float32), matrix, precision="highest")
+    logits = logits if bias is None else logits + bias
     probabilities, own = jax.nn.softmax(logits), jax.lax.top_k(logits, router.chosen)[1]
     experts = own if replay is None else replay.astype(own.dtype)
     is_chosen = experts[..., None] == jnp.arange(router.experts)

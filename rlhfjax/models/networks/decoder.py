@@ -56,12 +56,13 @@ def causal_attention(
     cache: KVCache | None,
     window: int | None = None,
     cap: float | None = None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
     """`[tokens, heads, head size]` to `[tokens, heads * head size]`."""
     queries, keys, values = (constrain(x, "heads", None) for x in (queries, *keys_values))
     if cache is None:
-        return self_attention(queries, keys, values, layout, window=window, cap=cap)
-    return CachedLayer(cache, layout.mask, queries.shape[-1] ** -0.5, cap, window).attend(queries, keys, values)
+        return self_attention(queries, keys, values, layout, window=window, cap=cap, sinks=sinks)
+    return CachedLayer(cache, layout.mask, queries.shape[-1] ** -0.5, cap, window).attend(queries, keys, values, sinks)
 
 
 def by_row(layers: Sequence[Memory], layout: Layout) -> Sequence[Memory]:

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from rlhfjax.core.protocols import Router
 from rlhfjax.errors import require
 from rlhfjax.models.attention.softmax import KEPT_BY_REMAT
-from rlhfjax.models.quantization import dequantize
+from rlhfjax.models.quantization import STORED_FORMS, dequantize
 from rlhfjax.parallel.sharding import MODULE_AXES, constrain, tensor_size
 from rlhfjax.parallel.shards import WeightShard, whole
 
@@ -31,7 +31,6 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 INITIAL_WEIGHTS = nn.initializers.normal(0.02)
 
 FEW_ROWS = 64
-STORED_FORMS = ("kernel", "codes", "scales")
 
 RematPolicy = Literal["full", "attention", "projections"]
 KEPT_NAMES: dict[str, tuple[str, ...]] = {

@@ -13,7 +13,7 @@ from flax import linen as nn
 from rlhfjax.core.protocols import Params
 from rlhfjax.models.cache import KeysValues, KVCache, Memory
 from rlhfjax.models.delta import DeltaInputs, DeltaSizes, delta_net
-from rlhfjax.models.experts.dispatch import Experts, mixture
+from rlhfjax.models.experts.dispatch import Clamp, Experts, mixture
 from rlhfjax.models.experts.router import RouterUsage, route
 from rlhfjax.models.layout import Layout
 from rlhfjax.models.networks.decoder import causal_attention
@@ -37,7 +37,7 @@ class LlamaConfig(TransformerConfig):
     """One for each layer."""
     activation: str = "silu"
     biased: tuple[str, ...] = ()
-    """The matrices that have a bias."""
+    """The matrices that have a bias, which may include the "router" and the "experts"."""
     norm: Literal["rms", "offset rms", "layer"] = "rms"
     """An offset norm multiplies by 1 + its weight."""
     norm_places: tuple[Literal["input", "output"], ...] = ("input",)
@@ -51,12 +51,14 @@ class LlamaConfig(TransformerConfig):
     attention_scale: float | None = None
     """By default, head size ** -0.5."""
     attention_cap: float | None = None
+    has_sinks: bool = False
     gates_attention: bool = False
     """Beside each head's query, its projection gives a gate for the head's result."""
     joins_delta_projections: bool = False
     """A delta net has two where it would have four, and both are ordered by key head."""
     shared_expert_size: int = 0
     """Beside its chosen experts, every token passes a gated MLP of this inner size."""
+    expert_clamp: Clamp | None = None
     embedding_scale: float = 1.0
     layer_embedding_size: int = 0
     """Each layer gets an embedding of the token of its own."""
@@ -184,6 +186,10 @@ class Block(nn.Module):
         return Linear(features, self.config.dtype, name in self.config.biased, name=name)(x)
 
     @nn.nowrap
+    def _bias(self, name: str, *shape: int) -> jax.Array:
+        return SmallWeight(shape, role="bias", name=name)()
+
+    @nn.nowrap
     def _linears(self, x: jax.Array, **features: int) -> list[jax.Array]:
         """Several of one input. For decoding, their kernels may have been joined into one product."""
         products: Any = [None] * len(features)
@@ -234,8 +240,9 @@ class Block(nn.Module):
             values = unscaled_rms(c, values) if c.value_norm else values
             new = heads("key", others[0]).astype(c.dtype), values.astype(c.dtype)
         keys_values: Any = new or given.borrowed
+        sinks = self._bias("sinks", c.heads) if c.has_sinks else None
         attended = causal_attention(
-            queries.astype(c.dtype), keys_values, given.layout, given.cache, self.kind.window, c.attention_cap
+            queries.astype(c.dtype), keys_values, given.layout, given.cache, self.kind.window, c.attention_cap, sinks
         )
         return gated(jax.nn.sigmoid, gate, attended) if c.gates_attention else attended, new
 
@@ -260,7 +267,7 @@ class Block(nn.Module):
         assert sizes is not None
         channels, gate, write, decay = self._delta_projections(x, sizes)
         log_rate, bias = (
-            SmallWeight((sizes.key_heads * sizes.group,), role="bias", name=name)().reshape(decay.shape[1:])
+            self._bias(name, sizes.key_heads * sizes.group).reshape(decay.shape[1:])
             for name in ("decay_log_rate", "decay_bias")
         )
         log_decay = -jnp.exp(log_rate) * jax.nn.softplus(decay + bias)
@@ -289,11 +296,14 @@ class Block(nn.Module):
         assert router is not None
         shapes = (router.experts, c.hidden_size, 2 * size), (router.experts, size, c.hidden_size)
         weights = {name: ExpertMatrices(shape, name=name)() for name, shape in zip(EXPERT_MODULES, shapes, strict=True)}
+        if "experts" in c.biased:
+            for name, shape in zip(EXPERT_MODULES, shapes, strict=True):
+                weights[name]["bias"] = self._bias(f"{name}_bias", router.experts, shape[-1])
         matrix = embedding(router.experts, c.hidden_size, "router").embedding
-        choices = route(router, matrix, x, given.copies, given.replay)
-        mixed = mixture(
-            Experts(router.experts, ACTIVATIONS[c.activation], given.cache is not None), weights, x, choices
-        )
+        bias = self._bias("router_bias", router.experts) if "router" in c.biased else None
+        choices = route(router, matrix, x, given.copies, given.replay, bias)
+        experts = Experts(router.experts, ACTIVATIONS[c.activation], given.cache is not None, c.expert_clamp)
+        mixed = mixture(experts, weights, x, choices)
         if c.shared_expert_size:
             share = jax.nn.sigmoid((x * SmallWeight((1, c.hidden_size), name="shared_gate")()).sum(-1, keepdims=True))
             mixed += share * self._mlp(x, c.shared_expert_size)
