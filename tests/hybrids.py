@@ -57,3 +57,28 @@ def pack_in_mxfp4(folder):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
     edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": kept})
+
+
+# The habits of gpt-oss's template: reasoning comes from `thinking`, and stays only until a final answer follows.
+HARMONY = (
+    "{% for tool in tools or () %}<|start|>developer<|message|>{{ tool.function.name }}<|end|>{% endfor %}"
+    "{% set state = namespace(tool='') %}{% for m in messages %}"
+    "{% set later = messages[loop.index:] | selectattr('role', '==', 'assistant') | rejectattr('tool_calls') | list %}"
+    "{% if m.thinking and (loop.last or m.tool_calls) and not later %}"
+    "<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "{% if m.tool_calls %}{% set call = m.tool_calls[0].function %}{% set state.tool = call.name %}<|start|>assistant "
+    "to=functions.{{ call.name }}<|channel|>commentary json<|message|>{{ call.arguments | tojson }}<|call|>"
+    "{% elif m.role == 'assistant' %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}"
+    "{{ '<|return|>' if loop.last else '<|end|>' }}"
+    "{% elif m.role == 'tool' %}<|start|>functions.{{ state.tool }} to=assistant<|channel|>commentary<|message|>"
+    "{{ m.content | tojson }}<|end|>"
+    "{% else %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}"
+    "{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+)
+
+
+def harmony_tokenizer():
+    tokenizer, names = tiny_tokenizer(), ("start", "end", "channel", "constrain", "message", "call", "return")
+    tokenizer.add_tokens([f"<|{name}|>" for name in names], special_tokens=True)
+    tokenizer.eos_token, tokenizer.chat_template = "<|return|>", HARMONY
+    return tokenizer

@@ -71,7 +71,8 @@ class Source:
     @property
     def stored_dtype(self) -> Any:
         """As the config has it."""
-        return jnp.dtype(str(self.config.dtype or "float32").removeprefix("torch."))
+        dtype = self.config.dtype or self.config.get_text_config().dtype or "float32"
+        return jnp.dtype(str(dtype).removeprefix("torch."))
 
     @cached_property
     def weights(self) -> WeightReader:
@@ -95,6 +96,7 @@ class Source:
             "eos_token_id", getattr(self.config, "eos_token_id", None) or getattr(text, "eos_token_id", None)
         )
         ids = [tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
+        ids += [tokenizer.get_added_vocab().get(token) for token in self.architecture.stop_tokens]
         return tuple(dict.fromkeys(x for x in ids if x is not None and x < text.vocab_size))
 
     def tokenizer(self, **options: Any) -> Any:

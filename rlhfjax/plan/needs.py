@@ -32,7 +32,10 @@ class DecodeNeeds:
     """The decode steps of a rollout, over which the token loop's costs are averaged."""
     weight_bytes: float
     live_cache_bytes: float
-    """The keys and values that a step attends to, on average, with a group's prompt once on each shard that has it."""
+    """The keys and values that a step attends to, on average, with a group's prompt once on each shard that has it.
+
+    A row's recurrent states count twice, since a step reads and writes them.
+    """
     unshared_live_cache_bytes: float
     """The same, with the prompt counted for every row."""
     cache_bytes: float
@@ -68,6 +71,9 @@ class ModelCounts:
         self._output_size = config.vocab_size * config.hidden_size if has_logits else 0
         alike = LayerKind(getattr(config, "head_size", config.hidden_size // config.heads), config.heads, 0)
         self.kinds: tuple[LayerKind, ...] = getattr(config, "kinds", (alike,) * layers)
+        self._attending = [kind for kind in self.kinds if kind.delta is None]
+        self._state_size = sum(kind.delta.state_size for kind in self.kinds if kind.delta)
+        """Of one row, in all the delta nets."""
 
     def gathered_size(self, expert_shards: int) -> float:
         """The weights that one tensor group holds while it generates."""
@@ -107,8 +113,9 @@ class ModelCounts:
             )
 
         own_prompts = max(len(set(groups)) for groups in (np.arange(rows.size) // rows.group).reshape(-1, own_rows))
+        state_bytes = 4 * own_rows * self._state_size / tensor
         live, unshared = np.zeros((2, rows.response + 1))
-        for kind in self.kinds:
+        for kind in self._attending:
             window, token_bytes = kind.window or np.inf, self.token_bytes(kind) / tensor
             response = np.minimum(np.arange(rows.response + 1), window)
             prompt = np.minimum(rows.prompt, window - response)
@@ -117,14 +124,17 @@ class ModelCounts:
         return DecodeNeeds(
             steps=waves * rows.response,
             weight_bytes=weights * jnp.dtype(self.config.dtype).itemsize / tensor,
-            live_cache_bytes=float(live.mean()),
-            unshared_live_cache_bytes=float(unshared.mean()),
-            cache_bytes=float(live[-1]),
+            live_cache_bytes=float(live.mean()) + 2 * state_bytes,
+            unshared_live_cache_bytes=float(unshared.mean()) + 2 * state_bytes,
+            cache_bytes=float(live[-1]) + state_bytes,
             layers=len(self.kinds),
         )
 
     def _attention_flops(self, rows: Rows) -> float:
-        """Each pair of a query and a key that it sees takes two products of a head's size."""
+        """Each pair of a query and a key that it sees takes two products of a head's size.
+
+        In a delta net, a token takes three of the state's size: to recall, to write and to read.
+        """
         c, (size, prompt, response, group) = self.config, rows
 
         def pairs(kind: LayerKind) -> float:
@@ -135,4 +145,5 @@ class ModelCounts:
                 return c.layers / c.decoder_layers * prompt**2 / group + causal(response) + prompt * response
             return causal(prompt) / group + causal(prompt + response) - causal(prompt)
 
-        return 4.0 * size * sum(pairs(kind) * self.query_width(kind) for kind in self.kinds)
+        attention = 4.0 * sum(pairs(kind) * self.query_width(kind) for kind in self._attending)
+        return size * (attention + 6.0 * self._state_size * (prompt / group + response))

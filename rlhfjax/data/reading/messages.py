@@ -42,6 +42,10 @@ _TEXT_PART_KEYS = {"type", "text", "value", "content", "refusal", "thought"}
 _ITEM_ROLES = {"function_call": "call", "function_call_output": "tool", "reasoning": "assistant"}
 # LLaMA-Factory lets reasoning stand before the JSON of a call, and tags around it.
 _CALL_TEXT = re.compile(r"(\s*<think>.*?</think>\s*)?(.*)", re.DOTALL)
+_PICTURE_KEYS = {"image", "images", "image_url", "image_path", "video", "videos"}
+_PICTURE = re.compile(
+    r"\Adata:(?:image|video)/|\.(?:png|jpe?g|gif|webp|bmp|tiff?|mp4|webm|mov)(?:\?|\Z)", re.IGNORECASE
+)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
@@ -68,6 +72,7 @@ def read_messages(values: list[Any], notes: set[str]) -> Messages:
         if not fields and isinstance(content, str) and role != "call" and not is_continued:
             messages.append({"role": role, "content": content})
             continue
+        _refuse_pictures(fields)
         is_trained = _train_flag(fields)
         if role != "tool" and isinstance(content, list):
             _check_parts(content, role == "assistant" and is_trained is not False, notes)
@@ -82,6 +87,17 @@ def read_messages(values: list[Any], notes: set[str]) -> Messages:
             messages += [_result(content, fields)] if role == "tool" else _request(role, content)
         notes.update(f"with the unused message key {short_repr(key)}" for key, item in fields.items() if item != [])
     return messages
+
+
+def picture_column(row: dict[str, Any]) -> str | None:
+    """One that the row's text would be about. Its name cannot tell alone: an `image` may be a container's."""
+    return next((name for name, cell in row.items() if plain_name(name) in _PICTURE_KEYS and _is_picture(cell)), None)
+
+
+def _is_picture(cell: Any) -> bool:
+    if isinstance(cell, list | dict):
+        return any(map(_is_picture, cell.values() if isinstance(cell, dict) else cell))
+    return bool(_PICTURE.search(cell)) if isinstance(cell, str) else not isinstance(cell, int | float | None)
 
 
 def continued(prefill: Message, reply: Message) -> Message:
@@ -127,7 +143,13 @@ def _check_parts(parts: list[Any], is_trained: bool, notes: set[str]) -> None:
         if is_trained and _train_flag(fields) is False:
             raise MalformedError("has a flag not to train on one part of a reply. Flag the whole message, or none.")
         if fields.get("type", "text") in _TEXT_PARTS:
+            _refuse_pictures(fields)
             notes.update(f"with the unused message key {short_repr(key)}" for key in fields.keys() - _TEXT_PART_KEYS)
+
+
+def _refuse_pictures(fields: dict[str, Any]) -> None:
+    if key := next((key for key in fields if key in _PICTURE_KEYS and fields[key]), None):
+        raise MalformedError(f"has a message with an image or a video, in {key!r}. Only text can be trained on.")
 
 
 def _train_flag(fields: dict[str, Any]) -> bool | None:

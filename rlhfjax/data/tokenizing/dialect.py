@@ -14,6 +14,7 @@ from rlhfjax.data.tokenizing.reasoning import KNOWN_TAGS, THINK, Tags, split_rea
 
 Span = tuple[int, int]
 TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 # Texts that no template writes or treats specially.
 QUESTION, ANSWER, REASONING, TOOL, RESULT = (f"Zq{name}qZ" for name in ("ask", "say", "why", "tool", "got"))
@@ -123,7 +124,7 @@ class Dialect:
         reply = {"role": "assistant", "content": message["content"]}
         if "reasoning_content" in message or (parts.inline and not self._reads_inline_reasoning):
             if self.reads_reasoning_field or ("tool_calls" in message and self._reads_reasoning_before_calls):
-                fields = {"reasoning_content": parts.reasoning, "reasoning": parts.reasoning} if parts.reasoning else {}
+                fields = dict.fromkeys(REASONING_FIELDS, parts.reasoning) if parts.reasoning else {}
                 reply = with_content(reply, parts.answer) | fields
             else:
                 reply["content"] = ("" if self.skips_reasoning else parts.block(self.tags)) + parts.answer
@@ -136,7 +137,7 @@ class Dialect:
 
     @cached_property
     def _with_reasoning_field(self) -> str:
-        return self._try_reply(reasoning_content=REASONING, reasoning=REASONING)
+        return self._try_reply(**dict.fromkeys(REASONING_FIELDS, REASONING))
 
     @property
     def reads_reasoning_field(self) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from rlhfjax.data.reading.columns import DataOptions
-from rlhfjax.data.reading.messages import characters
+from rlhfjax.data.reading.messages import characters, picture_column
 from rlhfjax.data.reading.shapes import Example, Need, Shape
 from rlhfjax.data.reading.sources import TRAIN_SPLITS, Source, records, source_name
 from rlhfjax.data.reading.text_files import MAX_ROW_CHARS, Record, too_large
@@ -124,6 +124,11 @@ def _chunks(stream: Iterator[Record], shape: Shape) -> Iterator[list[Example]]:
     chunk, size = [], 0
     for record in stream:
         example = shape.read(record)
+        if name := picture_column(record[1]):
+            raise UserError(
+                f"{example.where}: {name!r} holds an image or a video, and only text can be trained on. Remove the "
+                "row. If the model need not see it, remove or rename the column."
+            )
         length = sum(map(characters, (example.prompt, *example.completions)))
         if length > MAX_ROW_CHARS:
             raise too_large(example.where)

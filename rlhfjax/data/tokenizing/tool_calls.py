@@ -7,6 +7,7 @@ from typing import Any
 
 from rlhfjax.data.reading.messages import Message
 from rlhfjax.data.reading.tools import MalformedError, from_json, read_calls, unique_keys
+from rlhfjax.data.tokenizing import harmony
 from rlhfjax.data.tokenizing.dialect import ANSWER, ASKED
 from rlhfjax.data.tokenizing.reasoning import THINK
 from rlhfjax.data.tokenizing.rendering import Renderer
@@ -27,6 +28,7 @@ _BARE_CALL = re.compile(
 )
 _MARKERS = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]|```\w*|[\[\s]")
 _CALL_OR_THOUGHT = re.compile(rf"{_TAGGED.pattern}|{THINK.open}.*?(?:{THINK.close}|\Z)|{THINK.close}", re.DOTALL)
+_JSON = json.JSONDecoder(object_pairs_hook=unique_keys)
 UNREADABLE = "the tool call could not be read."
 
 
@@ -46,7 +48,7 @@ class Turn:
 
 
 class CallParser:
-    """By the tokenizer's `response_template`. Without one: JSON, bare or in <tool_call> tags, or Qwen's XML."""
+    """Harmony's, or by the tokenizer's `response_template`. Else JSON, bare or in <tool_call> tags, or Qwen's XML."""
 
     def __init__(self, tokenizer: Any, renderer: Renderer, schemas: list[dict[str, Any]]) -> None:
         self._tokenizer, self._schemas = tokenizer, schemas
@@ -57,7 +59,10 @@ class CallParser:
         """`text` is how the turn `ids` is shown, and `context` is all that came before it."""
         try:
             raw = self._after_reasoning(context, ids)
-            if not getattr(self._tokenizer, "response_template", None):
+            if parts := harmony.parts_of(self._tokenizer, ids):
+                content = harmony.as_text([x for x in parts if x.tool is None]).strip()
+                found = [{"name": x.tool, "arguments": _JSON.decode(x.body)} for x in parts if x.tool is not None]
+            elif not getattr(self._tokenizer, "response_template", None):
                 content, found = self._scan(text, raw)
             elif _USUAL_CALL.search(raw):  # its parser is lenient, and would run two functions in one tag as one
                 content, found = self._scan(text.rpartition(THINK.close)[2], raw)
@@ -137,7 +142,7 @@ class CallParser:
 
 def _json_calls(text: str, start: int) -> tuple[list[Any], int]:
     """One call or a list of them, and where it ends. An argument that stands beside the name would be lost."""
-    value, end = json.JSONDecoder(object_pairs_hook=unique_keys).raw_decode(text, start)
+    value, end = _JSON.raw_decode(text, start)
     calls = value if isinstance(value, list) else [value]
     if not all(isinstance(call, dict) and call.keys() <= _CALL_KEYS for call in calls):
         raise MalformedError("has a call with unknown parts.")

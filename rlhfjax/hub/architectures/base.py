@@ -42,6 +42,8 @@ class Architecture:
     blocks_transposed: bool = True
     """torch's Linear stores [out, in]; GPT-2's Conv1D stores [in, out], as we do."""
     experts_transposed: bool = True
+    stop_tokens: tuple[str, ...] = ()
+    """They end a turn, whether or not a checkpoint lists them among its EOS ids."""
     unused: tuple[str, ...] = ()
     """The endings of tensors that checkpoints hold in their blocks, and that transformers does not read either."""
     synonyms: dict[str, str] = field(default_factory=dict)

@@ -24,4 +24,11 @@ _BLOCK = mixtures.BLOCK | {
     "experts_down_bias": "mlp.experts.down_proj_bias",
 }
 
-GPT_OSS = family("GptOss", _gpt_oss, _BLOCK, exports_joined_experts=True, experts_transposed=False)
+GPT_OSS = family(
+    "GptOss",
+    _gpt_oss,
+    _BLOCK,
+    exports_joined_experts=True,
+    experts_transposed=False,
+    stop_tokens=("<|return|>", "<|call|>"),
+)

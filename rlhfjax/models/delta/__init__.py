@@ -31,6 +31,10 @@ class DeltaSizes(NamedTuple):
         """A key head's channels: those of its query, its key and its values."""
         return self.key_size, self.key_size, self.group * self.value_size
 
+    @property
+    def state_size(self) -> int:
+        return self.key_heads * self.group * self.key_size * self.value_size
+
     def by_head(self, x: jax.Array) -> jax.Array:
         """From all queries, then all keys and then all values, to `[..., key heads, channels]`."""
         parts = jnp.split(x, [self.key_heads * self.key_size, 2 * self.key_heads * self.key_size], -1)
