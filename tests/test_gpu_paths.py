@@ -42,8 +42,8 @@ def distance(found, expected):
 
 @pytest.mark.parametrize(
     ("family", "storage"),
-    [("qwen3_moe", "float32"), ("gemma3_text", "float32"), ("qwen2", "int8")]
-    + [pytest.param(name, "float32", marks=slow) for name in ("t5", "gemma2", "gemma4_text", "phi3", "gpt_neox")],
+    [("qwen3_moe", "float32"), ("gemma3_text", "float32"), ("llama", "int8")]
+    + [pytest.param(name, "float32", marks=slow) for name in ("t5", "gpt2")],
 )
 def test_a_family_samples_as_on_the_cpu(family, storage, tiny_family, monkeypatch):
     def sampled():

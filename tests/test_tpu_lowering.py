@@ -2,26 +2,29 @@
 
 from pathlib import Path
 
-import jax
 import pytest
 
 from rlhfjax.parallel import make_mesh
 from rlhfjax.plan.programs import make_programs
 from rlhfjax.training import GRPOSettings
+from tests.pretend import pretend
 
 SHAPES = Path(__file__).parents[1] / "scripts/pods/shapes"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("shape", "mesh"), [("gemma-3-27b", "fsdp=2,tensor=2"), ("qwen-3-30b-a3b", "expert=2,tensor=2")]
+    ("shape", "mesh"),
+    [("gemma-3-27b", "fsdp=2,tensor=2"), ("qwen-2.5-1.5b", "tensor=4"), ("qwen-3-30b-a3b", "expert=2,tensor=2")],
 )
 def test_with_splash_and_ragged_dot(shape, mesh, monkeypatch):
     mesh = make_mesh(mesh)
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    pretend(monkeypatch, "tpu", "TPU v6 lite")
     options = {"batch_size": 16, "max_prompt_tokens": 512, "max_new_tokens": 2048, "dtype": "bfloat16", "remat": True}
     programs = make_programs(GRPOSettings(model=SHAPES / shape, data="", out="", reward=len, **options), mesh)
     for function, arguments in map(programs.phases.get, ("prefill", "reference", "step")):
         lowered = function.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
         assert "splash_mha_fwd" in lowered
         assert ("ragged_dot" in lowered) == ("a3b" in shape)
+    for function, arguments in map(programs.phases.get, ("for_decoding", "admit", "rollout")):
+        assert "cudnn" not in function.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()

@@ -95,7 +95,9 @@ class KVCache(struct.PyTreeNode):
         """With more tokens, written in place. `new` is `[rows * width, heads, head size]` for each layer."""
 
         def written(stored: jax.Array, tokens: jax.Array) -> jax.Array:
-            tokens, capacity = tokens.reshape(len(counts), -1, *tokens.shape[1:]), stored.shape[2]
+            # Left to the compiler, a cache whose heads cannot be shared evenly is split and gathered for each token.
+            tokens = constrain(tokens.reshape(len(counts), -1, *tokens.shape[1:]), "heads", None)
+            stored, capacity = _by_head(stored), stored.shape[2]
             rows, offsets, heads = jnp.indices(tokens.shape[:3], sparse=True)
             stays = (offsets < counts[rows]) & (offsets >= counts[rows] - capacity)
             columns = jnp.where(stays, (self.lengths[rows] + offsets) % capacity, capacity + offsets)

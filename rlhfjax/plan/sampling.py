@@ -27,7 +27,7 @@ class SamplingOutline:
     def __init__(self, s: OnlineSettings, policy: Policy, weights: Weights, mesh: Mesh) -> None:
         sampler = Sampler(policy, section(s, Sampling), mesh, s.rollout_slots)
         self._settings, self._mesh, self._programs = s, mesh, sampler.programs
-        p, platform, width = sampler.programs, mesh.devices.flat[0].platform, s.prompt_limit
+        p, platform, width = sampler.programs, sampler.programs.platform, s.prompt_limit
         rows = s.batch_size // p.lanes
         group = math.gcd(s.responses_per_prompt, rows)
         lane = Capacity.of(rows, group, sampler.slots_per_lane, width)

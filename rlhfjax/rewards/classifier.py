@@ -69,7 +69,8 @@ class ClassifierReward:
         self._lead, _ = special_counts(self._model.tokenizer)
         limit = self._model.network.max_positions
         # Small calls waste little on a last, half-empty one; an accelerator needs large ones.
-        self._budget = min(limit, WIDEST_USUAL) * (1 if jax.default_backend() == "cpu" else 16)
+        device = jax.local_devices()[0] if mesh is None else mesh.devices.flat[0]
+        self._budget = min(limit, WIDEST_USUAL) * (1 if device.platform == "cpu" else 16)
         self._programs: dict[int, Any] = {}
         self._widths = widths(limit)
 

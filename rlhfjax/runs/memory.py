@@ -58,13 +58,14 @@ def sizes_that_fit(s: Any, models: Models, devices: Devices, lengths: np.ndarray
     whole |= {"rollout_slots": s.batch_size} if is_online else {}
     chosen = {name: size for name, size in whole.items() if getattr(s, name) is None}
     width = longest + s.max_new_tokens if is_online else longest
-    if _generous_bound(s, models, devices.row_shards, width) < capacity / 2:
+    platform = jax.local_devices()[0].platform
+    if _generous_bound(s, models, devices.row_shards, width, platform) < capacity / 2:
         return chosen
 
     say(f"Compiling for the longest rows, of {width:,} tokens, to see what fits in {capacity / 1e9:.1f} GB.")
     mesh = devices.mesh if devices.is_sharded else make_mesh("fsdp=1", jax.devices()[: devices.count])
     assert mesh is not None
-    planned, platform = with_width(without_checkpoints(s), longest), mesh.devices.flat[0].platform
+    planned = with_width(without_checkpoints(s), longest)
     for phase in ("rollout", "step") if is_online else ("step",):
         name = SIZE_OF_PHASE[phase]
         resident, working = _needs(dataclasses.replace(planned, **chosen), mesh, phase, capacity)
@@ -101,11 +102,11 @@ def _needs(s: Any, mesh: Mesh, phase: str, capacity: int) -> tuple[int, float]:
     return resident, max(math.inf if text is None else working for text, working in compiled)
 
 
-def _generous_bound(s: Any, models: Models, shards: int, width: int) -> int:
+def _generous_bound(s: Any, models: Models, shards: int, width: int, platform: str) -> int:
     """Bytes on one device, far above the truth. It spares a small run the compiling."""
     rows, total = s.batch_size // shards, 0
     is_online = isinstance(s, OnlineSettings)
-    tokens = min(rows * width, max(MOST_TOKENS[jax.default_backend()], width)) if is_online else 2 * rows * width
+    tokens = min(rows * width, max(MOST_TOKENS[platform], width)) if is_online else 2 * rows * width
     for model, weights in models.values():
         config, count = model.config.get_text_config(), sum(x.size for x in jax.tree.leaves(weights))
         count *= 2 if s.quantize == "nf4" else 1

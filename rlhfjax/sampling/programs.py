@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rlhfjax.parallel.mesh import jit_on
 from rlhfjax.parallel.rows import to_host, wait_on_cpu
+from rlhfjax.parallel.sharding import platform
 from rlhfjax.parallel.shards import ROW_AXES, by_shard, gathered
 from rlhfjax.sampling.slots import Capacity, Cursors, SlotFunctions, Slots, Weights
 from rlhfjax.sampling.trajectories import Prompts, TokenRecord
@@ -60,6 +61,7 @@ class SlotPrograms:
         self._functions, self._mesh = functions, mesh
         self.lanes_per_shard, self.own_lanes, self.lanes = 1, [0], 1
         self.by_lane: NamedSharding | None = None
+        self.platform = platform() if mesh is None else mesh.devices.flat[0].platform
         if mesh is not None:
             hosts = np.vectorize(lambda device: device.process_index)(mesh.devices).reshape(-1, mesh.shape["tensor"])
             spans_hosts = (hosts != hosts[:, :1]).any()  # then each device of the tensor axis is a lane

@@ -118,7 +118,7 @@ class _Schedule:
         self.decodes, self.bytes_per_swap, self.idle_seconds = 0, 0, 0.0
         self.error: Exception | None = None
 
-        platform = jax.default_backend()
+        platform = self.programs.platform
         self.steps = STEPS_PER_CALL[platform][bool(has_turns or capacity.slots < rows)]
         self.extend_shapes = [(min(n, capacity.slots), min(size, longest)) for n, size in EXTEND_SHAPES[platform]]
         # Another number of slots rounds differently, and with tools the clock would decide when to change it.

@@ -1,5 +1,6 @@
 """Each way of attending against the plain one: splash in interpret mode, and cuDNN through its stand-in."""
 
+import re
 from functools import cache, partial
 
 import jax
@@ -108,7 +109,7 @@ def test_the_backward_pass_takes_cudnns_statistics_from_the_forward_pass(monkeyp
     def calls(policy):
         attend = jax.checkpoint(lambda *x: self_attention(*x, layout).sum(), policy=policy)
         traced = jax.jit(jax.value_and_grad(attend, (0, 1, 2))).trace(*arrays)
-        return traced.lower(lowering_platforms=("cuda",)).as_text().count('@"__cudnn$fmhaSoftmax"')
+        return len(re.findall(r"cudnn\$fmhaSoftmax\b", traced.lower(lowering_platforms=("cuda",)).as_text()))
 
     assert calls(jax.checkpoint_policies.save_only_these_names("attention")) == 1
 

@@ -15,7 +15,7 @@ from rlhfjax.core.protocols import Router
 from rlhfjax.errors import require
 from rlhfjax.models.attention.softmax import KEPT_BY_REMAT
 from rlhfjax.models.quantization import dequantize
-from rlhfjax.parallel.sharding import MODULE_AXES, constrain, tensor_size
+from rlhfjax.parallel.sharding import MODULE_AXES, constrain, platform, tensor_size
 from rlhfjax.parallel.shards import WeightShard, whole
 
 _tanh_gelu = partial(jax.nn.gelu, approximate=True)
@@ -90,6 +90,8 @@ class Linear(nn.Module):
         else:
             y = _product(x, {name: array for name, array in weights.items() if name in STORED_FORMS}, inputs, outputs)
         if "lora_down" in weights:
+            # On a GPU, XLA would join the two products of x, and copy the kernel for that at every token.
+            x = jax.lax.optimization_barrier(x) if platform() == "gpu" and product is None else x
             y += x @ weights["lora_down"].astype(self.dtype) @ weights["lora_up"].astype(self.dtype)
         if outputs != "hidden":
             y = constrain(y, outputs)
