@@ -16,6 +16,7 @@ QWEN = json.loads((Path(__file__).parents[2] / "scripts/pods/shapes/qwen-2.5-1.5
 SIZES = {"batch_size": 256, "microbatch_size": 32, "max_prompt_tokens": 512, "max_new_tokens": 1024, "remat": True}
 LAYERS = QWEN["num_hidden_layers"]
 LOGIT_BYTES = 4 * SIZES["batch_size"] * QWEN["vocab_size"]
+OUTPUT_BYTES = 2 * SIZES["batch_size"] * LAYERS * (3 * 1536 + 2 * 256 + 2 * 8960)
 
 
 def at_full_depth(run, phase, figures, **options):
@@ -34,8 +35,8 @@ def at_full_depth(run, phase, figures, **options):
         pytest.param({}, 0, 0, id="plain"),
         # Its threshold takes a search, with a few kernels and one pass over the logits at each turn.
         pytest.param({"top_p": 0.95}, 100, 32 * LOGIT_BYTES, id="top-p"),
-        # Each of a layer's seven matrices has two thin products beside it.
-        pytest.param({"lora_rank": 16}, 2 * 7 * LAYERS, 0, id="lora"),
+        # Each of a layer's seven matrices has two thin products beside it, whose result is written and then added.
+        pytest.param({"lora_rank": 16}, 2 * 7 * LAYERS, 4 * OUTPUT_BYTES, id="lora"),
     ],
 )
 def test_a_decoded_token(run, options, own_launches, own_bytes):
