@@ -23,6 +23,7 @@ of_layout = jax.jit(partial(delta_net, SIZES))
 def short_chunks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(chunks.LONGEST_CHUNK, "cpu", 8)
+        patch.setitem(chunks.MOST_IN_SPAN, "cpu", 3)
         yield
 
 

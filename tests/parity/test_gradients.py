@@ -48,3 +48,14 @@ def test_a_batch_with_padding_on_both_sides_has_the_gradient_of_its_rows_alone(n
         if "visual" not in weight_name:
             error = (ours[weight_name] - weight.grad).abs().max() / weight.grad.abs().max()
             assert error < 1e-3, weight_name
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss"])
+def test_in_bfloat16_the_logits_stray_no_further_than_transformers_own(name, tmp_path):
+    tokens, exact = TOKENS[:1], save_random(auto_class(name), *FAMILIES[name], tmp_path)
+    narrow = auto_class(name).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    expected, theirs = (x(input_ids=torch.tensor(tokens)).logits[0].float().numpy() for x in (exact, narrow))
+    model, params = load_policy(tmp_path, dtype="bfloat16")
+    hidden = jax.jit(model.network.hidden)(params, tokens, tokens > 0, COLUMNS, 0, None)
+    our_error, their_error = (np.abs(x - expected).mean() for x in (model.network.logits(params, hidden), theirs))
+    assert 1e-4 < our_error < their_error

@@ -43,7 +43,7 @@ class DeltaSizes(NamedTuple):
 
 class DeltaInputs(NamedTuple):
     channels: jax.Array
-    """`[tokens, key heads, channels]`, before the convolution."""
+    """`[tokens, key heads, channels]`, in the compute type."""
     write: jax.Array
     """`[tokens, key heads, group]`, as is the next."""
     log_decay: jax.Array
@@ -60,13 +60,36 @@ def delta_net(
     return on_own_heads(partial(method, sizes), sizes.key_heads)(inputs, taps, before, layout)
 
 
-def _steps(sizes: DeltaSizes, inputs: DeltaInputs, taps: jax.Array, history: Sequence[jax.Array]) -> Steps:
+def _convolved(inputs: DeltaInputs, taps: jax.Array, history: Sequence[jax.Array]) -> DeltaInputs:
     """`history` has the channels that each of the `taps` reads."""
-    convolved = jax.nn.silu(sum(tap * x for tap, x in zip(taps, history, strict=True)))[..., None, :]
-    *queries_keys, values = jnp.split(convolved, [sizes.key_size, 2 * sizes.key_size], -1)
+    # Flat, since a CPU is ten times slower to sum the taps' gradient over two axes.
+    mixed: Any = sum(tap * x.reshape(-1, *tap.shape) for tap, x in zip(taps, history, strict=True))
+    return inputs._replace(channels=mixed.reshape(inputs.channels.shape).astype(inputs.channels.dtype))
+
+
+def _steps(sizes: DeltaSizes, inputs: DeltaInputs) -> Steps:
+    """From convolved `inputs`."""
+    activated = jax.nn.silu(inputs.channels.astype(jnp.float32))[..., None, :]
+    *queries_keys, values = jnp.split(activated, [sizes.key_size, 2 * sizes.key_size], -1)
     queries, keys = (x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in queries_keys)
     values = values.reshape(*inputs.write.shape, -1)
     return Steps(queries * sizes.key_size**-0.5, keys, values, inputs.write[..., None], inputs.log_decay[..., None])
+
+
+def _by_spans(sizes: DeltaSizes, chunks: Chunks, inputs: DeltaInputs, states: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The backward pass computes each span again, so only its inputs and the states before it are kept."""
+    tokens, (spans, count, _, size) = len(inputs.channels), chunks.sees.shape
+
+    def in_spans(x: jax.Array) -> jax.Array:
+        return jnp.pad(x, ((0, spans * count * size - tokens), (0, 0), (0, 0))).reshape(spans, -1, *x.shape[1:])
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def next_span(states: jax.Array, own: tuple[DeltaInputs, Chunks]) -> tuple[jax.Array, jax.Array]:
+        outputs, states = by_chunks(_steps(sizes, own[0]), states, own[1])
+        return states, outputs.astype(inputs.channels.dtype)
+
+    states, outputs = jax.lax.scan(next_span, states, (jax.tree.map(in_spans, inputs), chunks))
+    return outputs.reshape(-1, *outputs.shape[2:])[:tokens], states
 
 
 def _along_pack(sizes: DeltaSizes, inputs: DeltaInputs, taps: jax.Array, _: None, layout: Layout) -> Any:
@@ -77,8 +100,8 @@ def _along_pack(sizes: DeltaSizes, inputs: DeltaInputs, taps: jax.Array, _: None
         history.insert(0, channels.at[earlier].get(mode="fill", fill_value=0, wrap_negative_indices=False))
         earlier = jnp.where(earlier < 0, -1, parents[earlier])
     chunks = Chunks.of_pack(layout)
-    states = jnp.zeros((*inputs.write.shape[1:], chunks.continues.shape[-1], sizes.key_size, sizes.value_size), "f4")
-    return by_chunks(_steps(sizes, inputs, taps, history), states, chunks)[0], None
+    states = jnp.zeros((*inputs.write.shape[1:], chunks.continues.shape[-1] * sizes.key_size, sizes.value_size), "f4")
+    return _by_spans(sizes, chunks, _convolved(inputs, taps, history), states)[0], None
 
 
 def _along_rows(
@@ -93,14 +116,13 @@ def _along_rows(
             jnp.zeros((rows, heads[0] * heads[1], sizes.key_size, sizes.value_size), jnp.float32),
         )
     channels = jnp.concatenate([before.recent.swapaxes(1, 2), inputs.channels], 1)
-    steps = _steps(sizes, inputs, taps, [channels[:, tap : tap + width] for tap in range(sizes.taps)])
+    inputs = _convolved(inputs, taps, [channels[:, tap : tap + width] for tap in range(sizes.taps)])
     states = before.state.reshape(rows, *heads, *before.state.shape[2:])
     if width == 1:
-        outputs, states = by_token(jax.tree.map(lambda x: x[:, 0], steps), states)
+        outputs, states = by_token(_steps(sizes, jax.tree.map(lambda x: x[:, 0], inputs)), states)
     else:
-        of_row = partial(by_chunks, chunks=Chunks.of_sequence(width))
-        outputs, states = jax.vmap(of_row)(steps, states[:, :, :, None])
+        outputs, states = jax.vmap(partial(_by_spans, sizes, Chunks.of_sequence(width)))(inputs, states)
     ends = jnp.where(layout.mask, jnp.arange(width) + 1, 0).max(-1)
     recent = jax.vmap(partial(jax.lax.dynamic_slice_in_dim, slice_size=sizes.taps - 1))(channels, ends)
     after = Recurrence(recent.swapaxes(1, 2), states.reshape(before.state.shape))
-    return layout.flatten(outputs.reshape(steps.values.shape)), after
+    return layout.flatten(outputs.reshape(rows, width, *heads, -1)).astype(channels.dtype), after

@@ -10,24 +10,30 @@ from rlhfjax.parallel.sharding import platform
 
 LONGEST_CHUNK = {"cpu": 64, "tpu": 128, "gpu": 128}
 """Chunks take turns, and an accelerator pays more for a turn than for its products."""
+MOST_IN_SPAN = {"cpu": 1, "tpu": 16, "gpu": 16}
+"""The chunks of a span do together all that needs no state. A CPU is fastest with what fits in its cache."""
 
 
-def chunk_size(tokens: int) -> int:
-    return min(LONGEST_CHUNK[platform()], 1 << (tokens - 1).bit_length())
+def _shape(tokens: int) -> tuple[int, int, int]:
+    """The spans, the chunks in each, and the size of those, which is a power of two."""
+    size = min(LONGEST_CHUNK[platform()], 1 << (tokens - 1).bit_length())
+    spans = -(-tokens // (size * MOST_IN_SPAN[platform()]))
+    return spans, -(-tokens // (size * spans)), size
 
 
 class Chunks(NamedTuple):
-    """The middle axis has the chunk's tokens, and then the states that it hands on."""
+    """The third axis has the chunk's tokens, and then the states that it hands on."""
 
     sees: jax.Array
-    """`[chunks, size + states, size]`: the tokens of the chunk that lead up to each, a token itself included."""
+    """`[spans, chunks, size + states, size]`: the tokens of the chunk that lead up to each, a token itself included."""
     continues: jax.Array
-    """`[chunks, size + states, states]`: the incoming state that each goes on from, if any."""
+    """`[spans, chunks, size + states, states]`: the incoming state that each goes on from, if any."""
 
     @classmethod
     def of_sequence(cls, tokens: int) -> Self:
-        size = chunk_size(tokens)
-        return cls(jnp.tri(size + 1, size, dtype=bool)[None], jnp.ones((1, size + 1, 1), bool))
+        spans, chunks, size = _shape(tokens)
+        sees = jnp.tile(jnp.tri(size + 1, size, dtype=bool), (spans, chunks, 1, 1))
+        return cls(sees, jnp.ones_like(sees[..., :1]))
 
     @classmethod
     def of_pack(cls, layout: Layout) -> Self:
@@ -36,10 +42,11 @@ class Chunks(NamedTuple):
         Two states are enough: that of the latest token, and that of the latest fork, where a shared prompt ends.
         """
         assert layout.packing is not None
-        tokens, size = len(layout.packing.ends), chunk_size(len(layout.packing.ends))
-        places = jnp.arange(tokens + -tokens % size)
-        ends = jnp.maximum(jnp.pad(layout.packing.ends, (0, -tokens % size)), places + 1)
-        parents = jnp.pad(layout.parents(), (0, -tokens % size), constant_values=-1)
+        spans, chunks, size = _shape(len(layout.packing.ends))
+        places = jnp.arange(spans * chunks * size)
+        filling = 0, len(places) - len(layout.packing.ends)
+        ends = jnp.maximum(jnp.pad(layout.packing.ends, filling), places + 1)
+        parents = jnp.pad(layout.parents(), filling, constant_values=-1)
         forks = jnp.where(parents < places - 1, parents, -1)
         is_fork = jnp.zeros(len(places), bool).at[forks].set(True, mode="drop", wrap_negative_indices=False)
 
@@ -54,4 +61,4 @@ class Chunks(NamedTuple):
                 jnp.concatenate([continues, jnp.where(is_renewed, continues[handed], jnp.eye(2, dtype=bool))]),
             )
 
-        return jax.vmap(of_chunk)(*(x.reshape(-1, size) for x in (places, ends, parents, is_fork)))
+        return jax.vmap(jax.vmap(of_chunk))(*(x.reshape(spans, chunks, size) for x in (places, ends, parents, is_fork)))

@@ -42,19 +42,18 @@ def by_token(steps: Steps, states: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def by_chunks(steps: Steps, states: jax.Array, chunks: Chunks) -> tuple[jax.Array, jax.Array]:
-    """A list of tokens, from the `states` `[key heads, group, states, key size, value size]`. Returns the last too.
+    """The tokens of one span, from the `states` `[key heads, group, states * key size, value size]`.
 
-    Within a chunk, the corrections solve a triangular system. Only the states pass from one chunk to the next.
+    Within a chunk the corrections solve a triangular system, and only states pass on. Returns the last of those too.
     """
-    tokens, size, (*heads, _, _, value_size) = len(steps.keys), chunks.sees.shape[-1], states.shape
+    size, count = chunks.sees.shape[-1], chunks.continues.shape[-1]
 
     def in_chunks(x: jax.Array) -> jax.Array:
-        x = jnp.pad(x, [(0, -tokens % size)] + [(0, 0)] * 3)
         return jnp.moveaxis(x.reshape(-1, size, *x.shape[1:]), 1, -2)
 
     def for_each_state(x: jax.Array, weights: jax.Array) -> jax.Array:
         """A copy of each token's `x` for each state, so that one product meets them all."""
-        return (weights[..., None] * x[..., None, :]).reshape(*weights.shape[:-1], -1)
+        return jnp.concatenate([weight * x for weight in jnp.split(weights, count, -1)], -1)
 
     queries, keys, values, write, log_decay = map(in_chunks, steps)
     sees, continues = (x[:, None, None] for x in chunks)
@@ -66,15 +65,14 @@ def by_chunks(steps: Steps, states: jax.Array, chunks: Chunks) -> tuple[jax.Arra
 
     def next_chunk(states: jax.Array, own: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         fresh, recalling, writing, carried = own
-        joined = states.reshape(*heads, -1, value_size)
-        corrections = fresh - recalling @ joined
-        kept = sum(carried[..., n, None, None] * states[:, :, n, None] for n in range(states.shape[2]))
-        return kept + (writing.mT @ corrections).reshape(states.shape), (joined, corrections)
+        corrections, apart = fresh - recalling @ states, jnp.split(states, count, -2)
+        kept = [sum(carried[..., new, old, None, None] * x for old, x in enumerate(apart)) for new in range(count)]
+        return jnp.concatenate(kept, -2) + writing.mT @ corrections, (states, corrections)
 
     each = solved @ values, solved @ for_each_state(keys, inherited), for_each_state(keys, lasting.mT), carried
     states, (incoming, corrections) = jax.lax.scan(next_chunk, states, each)
     outputs = for_each_state(queries, inherited) @ incoming + (between * (queries @ keys.mT)) @ corrections
-    return jnp.moveaxis(outputs, -2, 1).reshape(-1, *heads, value_size)[:tokens], states
+    return jnp.moveaxis(outputs, -2, 1).reshape(steps.values.shape), states
 
 
 @jax.custom_jvp
