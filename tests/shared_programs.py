@@ -15,7 +15,7 @@ def _program_key(job, s):
     )
     networks = [(role, x.config.to_json_string(), x.eos_tokens, type(x.network)) for role, (x, _) in job.models.items()]
     schedule = s.optimizer_options, s.updates_per_step, s.schedule != "constant" and job.steps
-    layout = s.mesh, s.debug, job.devices.count
+    layout = s.mesh, s.debug, job.devices.count, job.devices.mesh and job.devices.mesh.devices
     return repr(
         (section(s, config), section(s, ModelOptions), vars(s).get("dynamic_sampling"), networks, schedule, layout)
     )
@@ -36,7 +36,8 @@ def shared_programs():
         """One of our policies is known by its config."""
         config = getattr(functions.policy.for_decoding, "args", functions.policy)
         return _samplers.setdefault(
-            (config, functions.policy.eos_tokens, functions.sampling, mesh), SlotPrograms(functions, mesh)
+            (config, functions.policy.eos_tokens, functions.sampling, functions.top_tokens, mesh),
+            SlotPrograms(functions, mesh),
         )
 
     with pytest.MonkeyPatch.context() as patch:

@@ -162,12 +162,12 @@ def ragged_prompts(rows=8, width=5, vocab_size=11):
     return Prompts(np.where(mask, random.integers(vocab_size, size=mask.shape), 10**6).astype(np.int32), mask)
 
 
-def full_logits(policy, params, tokens, prompt_length=1):
+def full_logits(policy, params, tokens, prompt_length=1, width=24):
     """`[L, V]` for one unpadded sequence: the plain pass that cached and packed ones are compared with.
 
     An encoder-decoder's rows mean something only from its prompt's last token on.
     """
-    padded = np.zeros((1, 24), np.int32)  # one shape compiles once, and later tokens cannot be seen
+    padded = np.zeros((1, width), np.int32)  # one shape compiles once, and later tokens cannot be seen
     padded[0, : len(tokens)] = tokens
     return np.asarray(_logits_everywhere(policy, params, padded, prompt_length), np.float64)[: len(tokens)]
 

@@ -20,7 +20,7 @@ from rlhfjax.parallel.shards import shard_count
 from rlhfjax.sampling.generate import Context, sample_batch
 from rlhfjax.sampling.settings import check_positions
 from rlhfjax.sampling.slots import SlotFunctions
-from rlhfjax.sampling.trajectories import Prompts, Responses
+from rlhfjax.sampling.trajectories import Prompts, Responses, TokenRecord
 
 
 class NextTurns(NamedTuple):
@@ -61,7 +61,7 @@ class OwnLoop:
 
         longer = dataclasses.replace(
             old,
-            **{name: joined(name, new.mask) for name in ("mask", "logprobs", "entropy", "values", "kept")},
+            **{name: joined(name, new.mask) for name in TokenRecord._fields if name not in ("tokens", "routing")},
             **{name: joined(name, goes_on) for name in ("lengths", "routing")},
             tokens=jnp.where(new.mask, new.tokens, turns.context.tokens),
             ended=joined("ended", goes_on) & ~turns.is_cut,
@@ -80,7 +80,9 @@ class OwnLoop:
         check_slots(c.rollout_slots, devices * shard_count())
         keys = sampling_keys(state.key, state.step, row_numbers(prompts, p.axis_name))
         weights, slots = sampling_weights(state, frozen), c.rollout_slots and c.rollout_slots // devices
-        return sample_batch(SlotFunctions(p.policy, c), weights, keys, prompts, group, slots, context)
+        return sample_batch(
+            SlotFunctions(p.policy, c, top_tokens=c.top_tokens), weights, keys, prompts, group, slots, context
+        )
 
     def _with_critic(self, state: OnlineState, frozen: Frozen, rollout: Rollout) -> Rollout:
         p = self.passes

@@ -68,7 +68,7 @@ class _Sampled:
         self.params = jax.jit(partial(init_llama, config=config))(jax.random.key(0))
         asked = requests([PROMPT, 9, 30], [RESPONSE, 1, 7, 12] * 3, VOCABULARY)
         sampled = Sampler(self.policy, CONFIG).sample(Weights(self.params), asked, PROMPT, group=4)
-        self.rollout = to_rollout(sampled.trajectories, PROMPT, RESPONSE, VOCABULARY)
+        self.rollout = to_rollout(sampled, PROMPT, RESPONSE, VOCABULARY)
 
     def logprob_error(self) -> float:
         with jax.default_matmul_precision("highest"):

@@ -34,7 +34,7 @@ def speeds(device: Any, dtype: Any) -> dict[str, Any]:
 
     def sample(limit: int) -> Any:
         asked = requests([rows.prompt] * (rows.size // rows.group), [limit] * rows.size, config.vocab_size)
-        return sampler.sample(Weights(state.params["model"]), asked, rows.prompt, rows.group).trajectories
+        return sampler.sample(Weights(state.params["model"]), asked, rows.prompt, rows.group)
 
     def update() -> Any:
         nonlocal state

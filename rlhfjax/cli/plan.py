@@ -11,11 +11,12 @@ from rlhfjax.data.reading.sources import Source
 from rlhfjax.errors import UserError, require
 from rlhfjax.parallel import make_mesh
 from rlhfjax.parallel.devices import default_dtype
+from rlhfjax.parallel.split import split_devices
 from rlhfjax.plan.chips import chip_of
 from rlhfjax.plan.lengths import Lengths, model_positions, read_lengths, with_usual_lengths
 from rlhfjax.plan.measure import Plan, make_plan, with_mean_times
 from rlhfjax.plan.pods import pod
-from rlhfjax.plan.proposals import Proposer, as_flags
+from rlhfjax.plan.proposals import as_flags, propose
 from rlhfjax.recipes import RECIPES
 from rlhfjax.recipes.offline import check_max_length
 from rlhfjax.reports.console import complain
@@ -31,7 +32,8 @@ class _PlanFlags:
     json: bool = False
     """Print the plan as JSON."""
     propose: bool = False
-    """Choose whichever of --mesh, --microbatch-size and --remat-policy are not given, so that the run fits."""
+    """Choose whichever of --mesh, --microbatch-size and --remat-policy are not given, so that the run fits; and with
+    --max-staleness, --sampler-devices too."""
     save_hlo: str | Path = ""
     """A path prefix. Each program's optimised HLO is written to it, as in PREFIX.rollout.hlo and PREFIX.step.hlo."""
     data: Source = ""
@@ -64,6 +66,8 @@ def _plan(s: Any) -> Plan:
     lengths = _lengths(s)
 
     def mesh_of(s: Any) -> Any:
+        if samplers := getattr(s, "sampler_devices", None):
+            return split_devices(s.mesh, devices, samplers)
         # With no --mesh, a run is pmapped: every chip holds all, as on a mesh of data alone.
         return make_mesh(s.mesh or "fsdp=1", devices)
 
@@ -71,10 +75,11 @@ def _plan(s: Any) -> Plan:
         return make_plan(s, mesh_of(s), capacity, s.save_hlo, lengths)
 
     s = with_usual_lengths(lengths.at_longest(s) if lengths else s)
+    mesh_of(s)  # refuses a layout that these devices cannot have
     if s.propose:
         chip = chip_of(devices[0])
         assert chip is not None
-        s, plan = Proposer(s, devices, capacity, chip).propose(plan_of)
+        s, plan = propose(s, devices, capacity, chip, plan_of)
     else:
         plan = plan_of(s)
     plan = with_mean_times(plan, s, mesh_of(s), lengths) if lengths else plan

@@ -10,13 +10,22 @@ DISK_WARNING = "Warning: a host's 100 GiB disk is too small. Copy the models to 
 
 def plan_table(plan: Plan) -> str:
     mesh = ",".join(f"{axis}={size}" for axis, size in plan["mesh"].items())
-    memory = plan["resident_bytes"] | {f"during {name}": x["working_bytes"] for name, x in plan["phases"].items()}
-    chip_lines = _sizes("Memory on each chip", memory | {"peak": plan["peak_bytes"]})
+    layout = f"as {mesh}"
+    if samplers := plan["sampler_chips"]:
+        layout = f"of which {samplers} sample, and the others train {layout}"
+    memory, apart = (
+        {f"during {name}": x["working_bytes"] for name, x in plan["phases"].items() if x["is_apart"] == is_apart}
+        for is_apart in (False, True)
+    )
+    memory = plan["resident_bytes"] | memory
+    chip_lines = _sizes("Memory on each chip" + " that trains" * bool(apart), memory)
+    chip_lines += _sizes("Memory on each chip that samples", apart) if apart else []
+    chip_lines += _sizes("", {"peak": plan["peak_bytes"]})[1:]
     chip_lines[-1] += f" of {plan['capacity_bytes'] / GIB:.2f}"
     verdict = "It fits" if plan["fits"] else "It does not fit"
     verdict += f" with {plan['proposal']}" if plan["proposal"] else "."
     sections = [
-        [f"Compiled, not run, for {plan['chips']} chips as {mesh}.", *_data_lines(plan["data"])],
+        [f"Compiled, not run, for {plan['chips']} chips {layout}.", *_data_lines(plan["data"])],
         chip_lines,
         _sizes("Each of the sampler's programs counts these", plan["sampling_bytes"]) if plan["sampling_bytes"] else [],
         _host_lines(plan["hosts"]),

@@ -191,21 +191,3 @@ def sapo_loss(
     losses = -advantages * jax.nn.sigmoid(tau * (probability_ratios(logratios) - 1)) * 4 / tau
     clipped = jnp.zeros_like(mask)
     return _aggregated(losses, clipped, logratios, mask, axis_name, aggregation=aggregation, max_length=max_length)
-
-
-@jax.jit
-def truncated_importance_weights(
-    logprobs: ArrayLike, sampler_logprobs: ArrayLike, *, cap: ArrayLike = 2.0, mask: ArrayLike | None = None
-) -> jax.Array:
-    """Weights for the losses of tokens that another sampler drew (Ionides 2008; Yao et al. 2025).
-
-        w_t = min(pi_t / sampler_t, cap)
-
-    Arrays and the result are `[...]`. The result is 0 under the mask, and takes no gradient.
-
-    >>> truncated_importance_weights(jnp.log(jnp.array([0.1, 0.9])), jnp.log(jnp.array([0.2, 0.2]))).round(3).tolist()
-    [0.5, 2.0]
-    """
-    assert_scalars(cap=cap)
-    mask, logprobs, sampler_logprobs = masked_inputs(mask, logprobs=logprobs, sampler_logprobs=sampler_logprobs)
-    return jax.lax.stop_gradient(jnp.where(mask, jnp.minimum(probability_ratios(logprobs - sampler_logprobs), cap), 0))

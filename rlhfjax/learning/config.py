@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from rlhfjax.core.aggregation import Aggregation, check_aggregation
+from rlhfjax.core.corrections import Correction
 from rlhfjax.core.loss_functions import POLICY_LOSSES, LossFunction, policy_loss_function, usual_aggregation
 from rlhfjax.errors import require, require_between, require_choice_or_function, require_not_negative, require_positive
 from rlhfjax.learning.update import UpdateConfig
@@ -11,6 +12,8 @@ from rlhfjax.sampling.settings import Sampling
 
 KLPenalty = Literal["k1", "k2", "k3", "abs", "exact", "kl", "mse", "full"]
 TRL_SPELLINGS = {"kl": "k1", "mse": "k2", "full": "exact"}
+CENTERED_TOKENS = 8
+"""Score centering reads that many of the sampler's likeliest tokens at each place, as in TRL."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +51,11 @@ class OnlineConfig(Sampling, UpdateConfig):
     sapo_temperatures: tuple[float, float] = (1.0, 1.05)
     """The temperatures of SAPO's gate, for positive and for negative advantages."""
     importance_cap: float | None = None
-    """For rollouts from another sampler: weight each token's loss by min(policy / sampler, this). It costs a pass."""
+    """For stale tokens or another sampler's: weight each one's loss by min(policy / sampler, this). It costs a pass."""
+    ratio_mask: tuple[float, float] | None = None
+    """LOW HIGH. Weight each token's loss by policy / sampler, and leave out the tokens where that is outside these."""
+    score_centering: bool = False
+    """Take away the drift that a capped or masked weight gives the gradient, as TRL's asynchronous trainer does."""
     entropy_coef: float = 0.0
     """The coefficient of the entropy bonus."""
     early_stop_kl: float | None = None
@@ -80,6 +87,14 @@ class OnlineConfig(Sampling, UpdateConfig):
         return False
 
     @property
+    def correction(self) -> Correction:
+        return Correction(self.importance_cap, self.ratio_mask, self.score_centering)
+
+    @property
+    def top_tokens(self) -> int:
+        return CENTERED_TOKENS * self.score_centering
+
+    @property
     def aggregation(self) -> Aggregation:
         return self.loss_aggregation or usual_aggregation(self.loss)
 
@@ -99,6 +114,7 @@ class OnlineConfig(Sampling, UpdateConfig):
         require_between(self, 0, 1, "overlong_share")
         self._check_loss()
         self._check_kl()
+        self._check_correction()
 
     def _check_loss(self) -> None:
         require_choice_or_function(self, "loss", POLICY_LOSSES)
@@ -108,6 +124,16 @@ class OnlineConfig(Sampling, UpdateConfig):
         require(
             not (self.mask_truncated and self.ignore_eos and not self.stop_tokens),
             "With --ignore-eos no response ends by itself, so --mask-truncated would leave nothing to train on.",
+        )
+
+    def _check_correction(self) -> None:
+        if (bounds := self.ratio_mask) is not None:
+            holds_one = len(bounds) == 2 and 0 <= bounds[0] < 1 < bounds[1]
+            require(holds_one, f"--ratio-mask must be LOW HIGH with 0 <= LOW < 1 < HIGH, such as 0.5 5; not {bounds}.")
+            object.__setattr__(self, "ratio_mask", tuple(bounds))
+        require(
+            self.importance_cap or self.ratio_mask or not self.score_centering,
+            "--score-centering corrects the weights of --importance-cap or --ratio-mask. Give one of them.",
         )
 
     def _check_kl(self) -> None:

@@ -142,6 +142,8 @@ class Epochs:
             new["values"] = old.values
         if self.passes.config.entropy_coef:
             new["entropy"] = jnp.zeros_like(old.logprobs)
+        if old.top_tokens is not None:
+            new["centering"] = jnp.zeros_like(old.logprobs)
         return new
 
     def _own_gradient(
@@ -174,6 +176,8 @@ class Epochs:
         losses, per_token = apply_loss(c.loss_function, batch)
         if experience.importance_weights is not None:
             losses *= experience.importance_weights
+        if c.score_centering:
+            losses += experience.advantages * new["centering"]
         metrics = named_apart({name: mean(x) for name, x in per_token.items()})
         loss = metrics["policy_loss"] = mean(experience.token_weights * losses)
 

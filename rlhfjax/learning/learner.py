@@ -16,7 +16,7 @@ from rlhfjax.learning.epochs import Epochs, Experience
 from rlhfjax.learning.kl_penalty import adapted_coef, are_equal, with_kl
 from rlhfjax.learning.moments import Moments
 from rlhfjax.learning.passes import Passes
-from rlhfjax.learning.rollouts import PerToken, Rollout, rollout_metrics
+from rlhfjax.learning.rollouts import PerToken, Rollout, correction_metrics, rollout_metrics
 from rlhfjax.learning.state import SHUFFLING_STREAM, Frozen, Metrics, OnlineState, initial_fields, step_key
 from rlhfjax.models.lora import check_adapter_is_read
 from rlhfjax.parallel.batch_axis import all_gather_rows, check_split, device_count
@@ -94,18 +94,17 @@ class Learner:
         c, axis_name = self.passes.config, self.passes.axis_name
         self._check(state, frozen, rollout, scores)
         rollout = self.passes.with_defaults(rollout)
-        mask, metrics, importance_weights = rollout.mask, {}, None
+        mask, metrics, importance_weights = rollout.mask, Metrics(), None
 
         measured = self.reference_pass(state, frozen, rollout) if measured is None else measured
         measured = {name: jnp.where(mask, x, 0) for name, x in measured.items()}
         rollout = rollout.replace(values=measured.get("values", rollout.values))
         if rollout.is_edited:
             rollout = rollout.replace(logprobs=measured["logprob"])
-        if c.importance_cap is not None:
-            importance_weights = core.truncated_importance_weights(
-                measured["logprob"], rollout.logprobs, cap=c.importance_cap, mask=mask
-            )
-            metrics["importance_weight"] = core.masked_mean(importance_weights, mask, axis_name=axis_name)
+        if c.correction.is_wanted:  # the ratio that is clipped is then that to the policy as it is now
+            logprobs = measured["logprob"], rollout.logprobs
+            importance_weights = core.masked_importance_weights(*logprobs, **c.correction.bounds, mask=mask)
+            metrics |= correction_metrics(importance_weights, core.kl_k1(*logprobs, mask=mask), mask, axis_name)
             rollout = rollout.replace(logprobs=measured["logprob"])
         is_reference = self._is_reference(state, frozen)
         if not c.no_reference:
@@ -141,6 +140,10 @@ class Learner:
         require(scores.shape in shapes, f"Scores must have the shape {shapes[0]} or {shapes[1]}, not {scores.shape}.")
         check_split(devices, batch=len(scores) * devices, minibatch=c.minibatch_size, microbatch=c.microbatch_size)
         require(c.no_reference or frozen.reference is not None, "`frozen` holds no reference. Set no_reference=True.")
+        require(
+            not c.score_centering or rollout.top_tokens is not None,
+            "score_centering needs the likeliest tokens that this algorithm's `rollout` records.",
+        )
         if frozen.base is not None and not isinstance(policy.hidden, PackedFunction):
             row = jnp.zeros((1, 2), int), jnp.ones((1, 2), bool), jnp.ones(1, int), 1, None
             check_adapter_is_read(lambda weights: policy.hidden(weights, *row), frozen.base, state.params["model"])

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from rlhfjax import core
 from rlhfjax.core.protocols import PackedFunction, Params, Policy, narrowed_for
+from rlhfjax.core.sampling import log_partition, policy_logits
 from rlhfjax.core.values import head_values
 from rlhfjax.learning.config import OnlineConfig
 from rlhfjax.learning.packing import Pack, PackPlan, fold_packs, plan_packs
@@ -79,7 +80,7 @@ class Passes:
     def exact_kl_stride(self, rows: int, response: int) -> int:
         """The exact KL needs a pass of the policy. Where it is only logged, a large batch spares most rows that."""
         c = self.config
-        is_needed = c.kl_penalty == "exact" or c.importance_cap is not None
+        is_needed = c.kl_penalty == "exact" or c.correction.is_wanted
         return 1 if is_needed else max(min(rows * response // FEWEST_EXACT_TOKENS, rows // 2, LONGEST_EXACT_STRIDE), 1)
 
     def critic_values(self, params: Params, frozen: Frozen, rollout: Rollout) -> jax.Array:
@@ -88,7 +89,7 @@ class Passes:
     def reference_pass(self, params: Params, frozen: Frozen, rollout: Rollout) -> PerToken:
         """The pass before the update: the reference's logprobs, and whatever the sampler has not recorded."""
         c, (rows, response) = self.config, rollout.tokens.shape
-        rescoring = c.importance_cap is not None or rollout.is_edited
+        rescoring = c.correction.is_wanted or rollout.is_edited
         of_values = ["values"] if self.values and (rescoring or rollout.values is None) else []
         of_reference = [] if c.no_reference else ["ref_logprob"]
         exact = ["kl_exact", "is_exact"] if of_reference else []
@@ -142,16 +143,23 @@ class Passes:
         return self._over_batch(on_pack, names, params, frozen, rollout)
 
     def forward(self, params: Params, frozen: Frozen, pack: Pack) -> tuple[PerToken, RouterUsage | None]:
-        """The update's forward pass: logprobs, `[R, T]`, and any entropies and values that the loss needs."""
-        weights = frozen.under(params["model"])
+        """The update's forward pass: logprobs, `[R, T]`, and whatever else the loss needs of each token."""
+        c, weights = self.config, frozen.under(params["model"])
 
-        def on_tokens(tokens: jax.Array, hidden: jax.Array, **shaping: Any) -> PerToken:
-            logits = self.policy.logits(weights, hidden)
-            entropy = {"entropy": core.token_entropy(logits, **shaping)} if self.config.entropy_coef else {}
-            return {"logprobs": core.token_logprobs(logits, tokens, **shaping), **entropy}
+        def on_tokens(tokens: jax.Array, given: PerToken, **shaping: Any) -> PerToken:
+            logits = self.policy.logits(weights, given["hidden"])
+            found = {"logprobs": core.token_logprobs(logits, tokens, **shaping)}
+            if c.entropy_coef:
+                found["entropy"] = core.token_entropy(logits, **shaping)
+            if "top_tokens" in given:
+                logits = policy_logits(logits, **shaping)
+                top = jnp.take_along_axis(logits, given["top_tokens"], -1) - log_partition(logits)[:, None]
+                found["centering"] = core.score_centering(top, given["top_logprobs"], **c.correction.bounds)
+            return found
 
         hidden, usage = pack.hidden(self.policy, weights, replays=True)
-        new = self._map_tokens(on_tokens, pack, hidden, differentiated=True)
+        top = {name: x for name in ("top_tokens", "top_logprobs") if (x := getattr(pack.responses, name)) is not None}
+        new = self._map_tokens(on_tokens, pack, {"hidden": hidden} | pack.of_tokens(top), differentiated=True)
         return new | {"values": self._values(params, frozen, pack, hidden)} if self.values else new, usage
 
     def _values(self, params: Params, frozen: Frozen, pack: Pack, policy_hidden: Any) -> jax.Array:

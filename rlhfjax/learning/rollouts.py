@@ -75,7 +75,7 @@ class Rollout(Responses):
 def _replace(rollout: Rollout, **changes: Any) -> Rollout:
     """What was recorded of other tokens is dropped, so that it cannot be trained on."""
     if any(changes.get(name, getattr(rollout, name)) is not getattr(rollout, name) for name in ("tokens", "prompts")):
-        stale = {"kept": None, "entropy": None, "observed": None, "routing": None}
+        stale = dict.fromkeys(("kept", "entropy", "observed", "routing", "top_tokens", "top_logprobs"))
         zeros = jnp.zeros_like(changes.get("tokens", rollout.tokens), rollout.logprobs.dtype)
         unscored = {"logprobs": zeros, "values": None, "is_edited": True}
         changes = (stale if "logprobs" in changes else stale | unscored) | changes
@@ -137,4 +137,15 @@ def rollout_metrics(rollout: Rollout, rewards: jax.Array, measured: PerToken, ax
         "kl_stderr": jnp.sqrt(variance(kl, trained_rows, axis_name) / degrees),
         "kl_exact": row_mean(measured["kl_exact"].sum(-1)) * jnp.where(tokens > 0, tokens / exact_tokens, 1),
         "ref_logprob": token_mean(measured["ref_logprob"]),
+    }
+
+
+def correction_metrics(weights: jax.Array, logratios: jax.Array, mask: jax.Array, axis_name: str | None) -> Metrics:
+    """`logratios` are of the policy to the sampler."""
+    mean, largest = partial(core.masked_mean, mask=mask, axis_name=axis_name), jnp.abs(logratios).max()
+    return {
+        "importance_weight": mean(weights),
+        "masked_share": mean(weights == 0),
+        "sampler_approx_kl": mean(logratios**2 / 2),
+        "sampler_ratio_error": largest if axis_name is None else jax.lax.pmax(largest, axis_name),
     }

@@ -137,7 +137,7 @@ def _map_first_backward(function: Callable[..., Any], saved: Any, d_results: Any
 
     def add_chunk(i: jax.Array, totals: Any) -> Any:
         leaves, structure = jax.tree.flatten(_linearised(function, _chunk(inputs, i), weights)[1])
-        backward = structure.unflatten((dict(enumerate(leaves)) | _chunk(statistics, i)).values())
+        backward = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | _chunk(statistics, i)).values())
         d_chunk, *d_weights = of_floats(backward(_chunk(d_results, i)))
         return _with_chunk(totals[0], i, d_chunk), jax.tree.map(jnp.add, totals[1], d_weights)
 

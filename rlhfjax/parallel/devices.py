@@ -11,10 +11,11 @@ from jax.experimental import checkify
 from jax.sharding import Mesh
 
 from rlhfjax.errors import UserError, first_line, require
-from rlhfjax.parallel.hosts import all_gather_hosts
+from rlhfjax.parallel.hosts import all_gather_hosts, gather_on
 from rlhfjax.parallel.mesh import make_mesh, mesh_algorithm
 from rlhfjax.parallel.pmap import pmap_algorithm
 from rlhfjax.parallel.rows import flat_mesh, own_rows, row_sharding, to_devices
+from rlhfjax.parallel.split import split_devices
 
 Algorithm = TypeVar("Algorithm", bound=Any)
 Dtype = Literal["float32", "bfloat16"]
@@ -27,9 +28,18 @@ def default_dtype(device: Any) -> Dtype:
 
 
 class Devices:
-    def __init__(self, mesh: str | None) -> None:
-        self.count, self.is_sharded = jax.device_count(), mesh is not None
-        self.mesh = make_mesh(mesh) if mesh is not None else flat_mesh() if self.count > 1 else None
+    """`count` and `mesh` are of those that train."""
+
+    def __init__(self, mesh: str | None, samplers: int | None = None) -> None:
+        """That many `samplers` only sample, and the others only train."""
+        self.is_sharded, self.count = mesh is not None, jax.device_count() - (samplers or 0)
+        self.split = None if samplers is None else split_devices(mesh, jax.devices(), samplers)
+        gather_on(self.split and self.split.sampler)
+        self.mesh: Mesh | None = None
+        if mesh is not None:
+            self.mesh = self.split.learner if self.split else make_mesh(mesh)
+        elif self.count > 1:
+            self.mesh = flat_mesh(self.split and list(self.split.learner.devices.flat))
         self.row_shards = self.count // (self.mesh.shape.get("tensor", 1) if self.mesh else 1)
 
     def own_rows(self, batch_size: int) -> np.ndarray:
@@ -44,7 +54,7 @@ class Devices:
         """This host's rows, on the devices where the algorithm's functions will want them."""
         if self.mesh is not None and self.is_sharded:
             return to_devices(own, self.mesh)
-        return jax.device_put(own, self.mesh and row_sharding(flat_mesh(jax.local_devices())))
+        return jax.device_put(own, self.mesh and row_sharding(flat_mesh(self.mesh.local_devices)))
 
     def algorithm(self, make: Callable[[str | None], Algorithm], debug: bool = False) -> Algorithm:
         """`make` is given the axis name."""
@@ -53,7 +63,7 @@ class Devices:
         elif self.is_sharded:
             algorithm = mesh_algorithm(make(None), self.mesh)
         else:
-            algorithm = pmap_algorithm(make(self.mesh.axis_names[0]))
+            algorithm = pmap_algorithm(make(self.mesh.axis_names[0]), list(self.mesh.devices))
         if debug:
             require(not self.is_sharded and jax.process_count() == 1, "--debug needs one process and no --mesh.")
             algorithm = dataclasses.replace(algorithm, train_step=_checked(algorithm.train_step))
@@ -62,6 +72,8 @@ class Devices:
     @property
     def sampling_mesh(self) -> Mesh | None:
         """The sampler knows one kind of layout. To it, pmap's is a mesh of data alone."""
+        if self.split:
+            return self.split.sampler
         if self.mesh is None or self.is_sharded:
             return self.mesh
         return Mesh(self.mesh.devices.reshape(-1, 1, 1), ("data", "fsdp", "tensor"))

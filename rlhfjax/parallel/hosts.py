@@ -5,17 +5,20 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import Mesh, NamedSharding
 
 from rlhfjax.errors import UserError, first_line, require
 
 PATIENCE_SECONDS = 60
 """How long a host may be silent before the others give it up and exit."""
 MESSAGE_BYTES = 1024
+_gathering_devices: tuple[Any, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,9 +73,26 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
+def gather_on(mesh: Mesh | None) -> None:
+    """From now on the hosts talk through those devices alone, so that they need not wait for the others' work."""
+    global _gathering_devices
+    _gathering_devices = None if mesh is None else tuple({x.process_index: x for x in mesh.devices.flat}.values())
+
+
 def all_gather_hosts(rows: Any) -> Any:
     """All-gathers numpy rows across hosts."""
-    return rows if jax.process_count() == 1 else process_allgather(rows, tiled=True)
+    if jax.process_count() == 1:
+        return rows
+    if _gathering_devices is None:
+        return process_allgather(rows, tiled=True)
+    by_host, gather = _gathering(_gathering_devices)
+    return jax.tree.map(lambda x: np.asarray(gather(jax.make_array_from_process_local_data(by_host, x))), rows)
+
+
+@cache
+def _gathering(devices: tuple[Any, ...]) -> tuple[NamedSharding, Any]:
+    mesh = Mesh(np.array(devices), ("hosts",))
+    return NamedSharding(mesh, jax.P("hosts")), jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, jax.P()))
 
 
 def all_gather_bytes(data: bytes) -> list[bytes]:
@@ -84,6 +104,13 @@ def all_gather_bytes(data: bytes) -> list[bytes]:
     size = max(1 << (max(lengths) - 1).bit_length(), MESSAGE_BYTES)  # few shapes compile
     rows = all_gather_hosts(np.frombuffer(data.ljust(size), np.uint8)[None])
     return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
+
+
+def all_gather_placed(places: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """A float32 table, of which each host has any number of `rows`, with their `places` in it."""
+    own = np.column_stack([places, rows]).astype(np.float32)
+    table = np.frombuffer(b"".join(all_gather_bytes(own.tobytes())), np.float32).reshape(-1, own.shape[1])
+    return table[np.argsort(table[:, 0]), 1:]
 
 
 def all_gather_texts(text: str) -> list[str]:

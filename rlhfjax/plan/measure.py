@@ -8,6 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from rlhfjax.errors import UserError, first_line
+from rlhfjax.parallel.split import Split
 from rlhfjax.plan.chips import Chip, chip_of
 from rlhfjax.plan.costs import require_cycles
 from rlhfjax.plan.counts import count_collectives, count_flops
@@ -16,7 +17,7 @@ from rlhfjax.plan.hlo_files import check_writable, write_hlo
 from rlhfjax.plan.hosts import host_needs
 from rlhfjax.plan.lengths import Lengths
 from rlhfjax.plan.programs import Programs, make_programs
-from rlhfjax.plan.sampling import SAMPLING_PHASES
+from rlhfjax.plan.sampling import OTHER_BATCHES, SAMPLING_PHASES
 from rlhfjax.plan.schedule import Program
 from rlhfjax.plan.shapes import bytes_per_chip
 from rlhfjax.plan.turns import row_shards
@@ -26,12 +27,14 @@ Plan = dict[str, Any]
 
 
 def make_plan(
-    s: RunSettings, mesh: Mesh, capacity: int, save_hlo: str | Path = "", lengths: Lengths | None = None
+    s: RunSettings, devices: Mesh | Split, capacity: int, save_hlo: str | Path = "", lengths: Lengths | None = None
 ) -> Plan:
-    """Compiles the run for `mesh`, whose chips hold `capacity` bytes each. A CPU has no "estimates"."""
+    """Compiles the run for those `devices`, which hold `capacity` bytes each. A CPU has no "estimates"."""
+    mesh, apart = devices if isinstance(devices, Split) else (devices, None)
+    chips = mesh.size + (apart.size if apart else 0)
     shards = row_shards(mesh)
     s.check_devices(mesh.size, shards)
-    programs = make_programs(s, mesh)
+    programs = make_programs(s, mesh, apart)
     if save_hlo:
         check_writable(save_hlo, programs.phases)
     resident = {name: bytes_per_chip(tree) for name, tree in programs.resident.items()}
@@ -43,18 +46,20 @@ def make_plan(
             write_hlo(save_hlo, name, text)
         calls = programs.calls.get(name, 1)
         phases[name] = {"compiled": text is not None, "calls": calls, "working_bytes": working}
+        phases[name]["is_apart"], own = programs.is_apart(name), apart if apart and programs.is_apart(name) else mesh
         phases[name] |= {"flops": None if calls else 0, "collectives": {}}
         if calls:
             program = compiled[name] = None if text is None else read_program(programs, name, text)
             if program:
-                phases[name] |= {"flops": count_flops(program) * mesh.size, "collectives": count_collectives(program)}
+                phases[name] |= {"flops": count_flops(program) * own.size, "collectives": count_collectives(program)}
     chip = chip_of(mesh.devices.flat[0])
-    peak = sum(resident.values()) + max(phase["working_bytes"] for phase in phases.values())
+    peak = max(_peak(phase, resident) for phase in phases.values())
     fits = peak <= capacity and all(phase["compiled"] for phase in phases.values())
     of_policy = [phase["flops"] for name, phase in phases.items() if not name.startswith("reward")]
     plan = {
         "fits": fits,
-        "chips": mesh.size,
+        "chips": chips,
+        "sampler_chips": apart and apart.size,
         "mesh": dict(mesh.shape),
         "capacity_bytes": capacity,
         "peak_bytes": peak,
@@ -63,11 +68,15 @@ def make_plan(
         "phases": phases,
         "flops": None if None in of_policy else sum(of_policy),
         "needed_flops": programs.needed_flops,
-        "estimates": chip and _estimates(s, programs, compiled, chip, mesh.size, lengths),
+        "estimates": chip and _estimates(s, programs, compiled, chip, mesh.size, chips, lengths),
         "data": lengths and lengths._asdict(),
-        "hosts": host_needs(s, programs, chip.name if chip else "", mesh.size, lengths.table_bytes if lengths else 0),
+        "hosts": host_needs(s, programs, chip.name if chip else "", chips, lengths.table_bytes if lengths else 0),
     }
     return plan | {"advice": [] if fits else _advice(s, plan, shards)}
+
+
+def _peak(phase: dict[str, Any], resident: dict[str, int]) -> int:
+    return int(phase["working_bytes"] + (0 if phase["is_apart"] else sum(resident.values())))
 
 
 def read_program(programs: Programs, name: str, text: str) -> Program:
@@ -77,11 +86,11 @@ def read_program(programs: Programs, name: str, text: str) -> Program:
     return program
 
 
-def with_mean_times(plan: Plan, s: RunSettings, mesh: Mesh, lengths: Lengths) -> Plan:
+def with_mean_times(plan: Plan, s: RunSettings, devices: Mesh | Split, lengths: Lengths) -> Plan:
     """Cost follows real tokens, so the estimates come from programs that are compiled again for the mean length."""
     if not plan["fits"] or (usual := lengths.at_mean(s)) == s:
         return plan
-    return plan | {"estimates": make_plan(usual, mesh, plan["capacity_bytes"], lengths=lengths)["estimates"]}
+    return plan | {"estimates": make_plan(usual, devices, plan["capacity_bytes"], lengths=lengths)["estimates"]}
 
 
 def _estimates(
@@ -89,21 +98,26 @@ def _estimates(
     programs: Programs,
     compiled: dict[str, Program | None],
     chip: Chip,
+    learner_chips: int,
     chips: int,
     lengths: Lengths | None,
 ) -> dict[str, Any]:
     for name, program in compiled.items():
         if program and not chip.is_gpu and name not in ("for_decoding", "admit"):  # those may be nothing but copies
             require_cycles(name, program)
-    found = estimate(compiled, programs.decode, programs.update, chip, chips)
+    found = estimate(compiled, programs.decode, programs.update, chip, learner_chips)
+    if (
+        found["step_seconds"] and chips > learner_chips and getattr(s, "max_staleness", 0)
+    ):  # the slower side sets the pace
+        found["step_seconds"] = max(found["rollout_seconds"], found["step_seconds"] - found["rollout_seconds"])
     steps = s.total_steps(lengths.rows) if lengths else s.steps
     peak_seconds = programs.needed_flops / (chips * chip.flops)
     return found | of_the_run(found["step_seconds"], programs.tokens, peak_seconds, steps)
 
 
 def crowded_phases(plan: Plan) -> set[str]:
-    free = plan["capacity_bytes"] - sum(plan["resident_bytes"].values())
-    crowded = (name for name, phase in plan["phases"].items() if phase["working_bytes"] > free or not phase["compiled"])
+    capacity, resident = plan["capacity_bytes"], plan["resident_bytes"]
+    crowded = (name for name, x in plan["phases"].items() if _peak(x, resident) > capacity or not x["compiled"])
     return set(map(sized_with, crowded))
 
 
@@ -115,7 +129,7 @@ def sized_with(phase: str) -> str:
 def compile_within(programs: Programs, phase: str) -> tuple[str | None, int]:
     """As `compile_phase`, with all that a chip then holds beside what is resident."""
     text, working = compile_phase(*programs.phases[phase])
-    return text, working + (sum(programs.sampling_bytes.values()) if phase in SAMPLING_PHASES else 0)
+    return text, working + programs.held_during(phase)
 
 
 def compile_phase(function: Any, arguments: tuple[Any, ...]) -> tuple[str | None, int]:
@@ -150,6 +164,7 @@ def _advice(s: RunSettings, plan: Plan, shards: int) -> list[str]:
         "Halve activations and the KV cache: --dtype bfloat16.": s.dtype == "float32",
         "Generation splits the weights only over tensor: raise it in --mesh.": "rollout" in crowded,
         "Shrink the KV cache: lower --rollout-slots, --batch-size or --max-new-tokens.": "rollout" in crowded,
+        "Hold fewer batches at once: lower --max-staleness.": OTHER_BATCHES in plan["sampling_bytes"],
         "Or take a larger pod.": True,
     }
     return [text for text, applies in advice.items() if applies]

@@ -23,7 +23,7 @@ from rlhfjax.parallel.mesh import on_mesh, state_shardings
 from rlhfjax.parallel.rows import row_sharding
 from rlhfjax.parallel.sharding import weight_shardings
 from rlhfjax.plan.needs import DecodeNeeds, ModelCounts, Rows, UpdateNeeds
-from rlhfjax.plan.sampling import SamplingOutline
+from rlhfjax.plan.sampling import OTHER_BATCHES, SAMPLING_PHASES, SamplingOutline
 from rlhfjax.plan.shapes import by_row, placed
 from rlhfjax.plan.turns import offline_turns, online_turns, packed_keys, row_shards
 from rlhfjax.recipes import RECIPES
@@ -61,11 +61,27 @@ class Programs:
     packed_keys: dict[str, float] = field(default_factory=dict)
     response_tokens: int = 0
     """For these two, see `Program`."""
+    prepared_bytes: int | None = None
+    """If the sampler has devices apart: the weights that each of the learner's makes ready for them."""
+
+    def is_apart(self, phase: str) -> bool:
+        """Whether it runs on devices that hold nothing resident."""
+        return self.prepared_bytes is not None and phase in SAMPLING_PHASES and phase != "for_decoding"
+
+    def held_during(self, phase: str) -> int:
+        """The sampler's bytes on each chip that runs it."""
+        if self.prepared_bytes is not None and not self.is_apart(phase):
+            return self.prepared_bytes * (phase == "for_decoding")
+        return sum(
+            size for name, size in self.sampling_bytes.items() if phase in SAMPLING_PHASES or name == OTHER_BATCHES
+        )
 
 
-def make_programs(settings: Any, mesh: Mesh) -> Programs:
-    """The settings must give the lengths of a row: see `with_usual_lengths`."""
-    return (_online_programs if isinstance(settings, OnlineSettings) else _offline_programs)(settings, mesh)
+def make_programs(settings: Any, mesh: Mesh, apart: Mesh | None = None) -> Programs:
+    """The settings must give the lengths of a row: see `with_usual_lengths`. The sampler may have devices `apart`."""
+    if isinstance(settings, OnlineSettings):
+        return _online_programs(settings, mesh, apart)
+    return _offline_programs(settings, mesh)
 
 
 def _outline(
@@ -114,11 +130,12 @@ class Outline:
         return on_mesh(self.algorithm.train_step, self._mesh, shardings), (self.state, self.frozen, *rows)
 
 
-def _online_programs(s: OnlineSettings, mesh: Mesh) -> Programs:
+def _online_programs(s: OnlineSettings, mesh: Mesh, apart: Mesh | None) -> Programs:
     run, rows = Outline(s, mesh), s.batch_size
     policy, reference, critic = (network_of(run.models, role) for role in ("model", "reference", "critic"))
     check_fits(policy, s, s.prompt_limit)
-    sampling = SamplingOutline(s, policy, sampling_weights(run.state, run.frozen), mesh)
+    sampling = SamplingOutline(s, policy, sampling_weights(run.state, run.frozen), mesh, apart)
+    decoding = sampling.capacity.slots * row_shards(sampling.mesh)
     phases, rollout, measured = dict(sampling.phases), sampling.rollout(), []
     if s.rollouts_per_step == 1:  # with dynamic sampling, the step makes this pass itself
         reference_pass, arguments = on_mesh(run.algorithm.reference_pass, mesh), (run.state, run.frozen, rollout)
@@ -130,7 +147,7 @@ def _online_programs(s: OnlineSettings, mesh: Mesh) -> Programs:
     full, counts = Rows(rows, s.prompt_limit, s.max_new_tokens, s.responses_per_prompt), run.counts["model"]
     update_passes = s.ppo_epochs * (1 + run.backward)
     trained = [run.counts[role] for role in ("model", "critic") if role in run.counts]
-    flops = (1 + update_passes + (s.importance_cap is not None)) * sum(x.weight_flops(full) for x in trained)
+    flops = (1 + update_passes + s.correction.is_wanted) * sum(x.weight_flops(full) for x in trained)
     if not s.no_reference:
         flops += run.counts.get("reference", counts).weight_flops(full)
     passes = Passes(policy, s, reference, ValueFunction(critic=critic))
@@ -143,10 +160,11 @@ def _online_programs(s: OnlineSettings, mesh: Mesh) -> Programs:
         models=run.counts_by_name,
         calls=sampling.calls,
         sampling_bytes=sampling.held_bytes,
-        decode=counts.decode(full._replace(size=sampling.capacity.slots * row_shards(mesh)), mesh, sampling.waves),
+        decode=counts.decode(full._replace(size=decoding), sampling.mesh, sampling.waves),
         open_loops=online_turns(s, passes, counts, mesh, sampling.capacity) | {"decode": sampling.tokens_per_call},
         response_tokens=s.max_new_tokens,
         packed_keys=packed_keys(s, passes, counts, mesh),
+        prepared_bytes=sampling.prepared_bytes if apart else None,
     )
     for number, name in enumerate((str(x) for x in s.reward_sources if not is_function(x)), 1):
         _add_reward_model(programs, s, name, mesh, f" {number}" if number > 1 else "")

@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax.numpy as jnp
 
-from rlhfjax.errors import flag, require
+from rlhfjax.errors import UserError, flag, require
 from rlhfjax.parallel import make_mesh
 from rlhfjax.parallel.mesh import mesh_sizes
+from rlhfjax.parallel.split import split_devices
 from rlhfjax.plan.chips import Chip
 from rlhfjax.plan.measure import Plan, crowded_phases
 from rlhfjax.plan.needs import Rows
@@ -23,7 +25,7 @@ KEPT_WIDTHS = {None: 17, "projections": 5, "attention": 3, "full": 1}
 STATE_SHARE, DECODING_SHARE, ACTIVATION_SHARE = 0.4, 0.5, 0.3
 """Of a chip's memory, for the first guess."""
 MOST_TRIES = 8
-PROPOSED = ("mesh", "microbatch_size", "remat_policy")
+PROPOSED = ("mesh", "microbatch_size", "remat_policy", "sampler_devices")
 
 
 def _divisors(number: int) -> list[int]:
@@ -34,6 +36,7 @@ class Proposer:
     """What the settings already give stays as it is."""
 
     def __init__(self, s: Any, devices: Sequence[Any], capacity: int, chip: Chip) -> None:
+        devices = devices[: len(devices) - (getattr(s, "sampler_devices", None) or 0)]  # as many as train
         self._given, self._devices, self._capacity, self._chip = s, devices, capacity, chip
         s.check_devices(len(devices), 1)
         run = Outline(s, make_mesh("fsdp=1", devices))
@@ -67,6 +70,8 @@ class Proposer:
             for sizes in self._factorings()
         ]
         meshes = [mesh for mesh in meshes if self._microbatches(mesh)]
+        if samplers := getattr(self._given, "sampler_devices", None):
+            meshes = [x for x in meshes if samplers % (self._sizes(x)["tensor"] * self._sizes(x)["expert"]) == 0]
         require(meshes, "No mesh can share this --microbatch-size and --minibatch-size. Leave them out.")
         return [mesh for mesh in meshes if self._should_hold(mesh)] or meshes[-1:]
 
@@ -132,5 +137,28 @@ class Proposer:
         return None
 
 
+def propose(
+    s: Any, devices: Sequence[Any], capacity: int, chip: Chip, plan_of: Callable[[Any], Plan]
+) -> tuple[Any, Plan]:
+    """With --max-staleness it also tries to give the sampler devices of its own, and keeps the faster."""
+    shared, plan = Proposer(s, devices, capacity, chip).propose(plan_of)
+    if not (plan["fits"] and getattr(s, "max_staleness", 0)) or s.sampler_devices:
+        return shared, plan
+    seconds, count = plan["estimates"]["step_seconds"], len(devices)
+    sampling = plan["estimates"]["rollout_seconds"]
+
+    def slower_side(samplers: int) -> float:
+        """If each side's time fell in proportion to its devices."""
+        return float(max(sampling / samplers, (seconds - sampling) / (count - samplers)))
+
+    for samplers in sorted(range(1, count), key=slower_side):
+        with suppress(UserError):  # the batch, the hosts or a given mesh cannot be shared so
+            split_devices(s.mesh, devices, samplers)
+            apart = dataclasses.replace(s, sampler_devices=samplers)
+            apart, own = Proposer(apart, devices, capacity, chip).propose(plan_of)
+            return (apart, own) if own["fits"] and own["estimates"]["step_seconds"] < seconds else (shared, plan)
+    return shared, plan
+
+
 def as_flags(s: Any) -> str:
-    return " ".join(f"{flag(name)} {value}" for name in PROPOSED if (value := getattr(s, name)))
+    return " ".join(f"{flag(name)} {value}" for name in PROPOSED if (value := getattr(s, name, None)))

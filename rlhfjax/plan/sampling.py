@@ -1,6 +1,7 @@
 """The programs that the scheduler launches for a batch of full rows, and what it keeps on the devices between them."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,27 +13,39 @@ from rlhfjax.core.sections import section
 from rlhfjax.learning.rollouts import Rollout
 from rlhfjax.parallel.sharding import weight_shardings
 from rlhfjax.parallel.shards import ROW_AXES
+from rlhfjax.parallel.split import sharding_on
 from rlhfjax.plan.shapes import by_row, bytes_per_chip, placed
 from rlhfjax.recipes.online import OnlineSettings
 from rlhfjax.sampling import Prompts, Sampler, Sampling, Weights
 from rlhfjax.sampling.programs import Sizes, with_changes
-from rlhfjax.sampling.scheduler import EXTEND_SHAPES, MOST_PREFILLS_HELD, STEPS_PER_CALL
+from rlhfjax.sampling.scheduler import EXTEND_SHAPES, MOST_PREFILLS_HELD, STEPS_PER_CALL, lane_rows
 from rlhfjax.sampling.slots import Capacity, Cursors, Slots
 
 SAMPLING_PHASES = ("for_decoding", "prefill", "admit", "extend", "extend_long", "rollout")
 """The last is the scheduler's `decode`, which has the token loop."""
+OTHER_BATCHES = "other batches"
+"""The weights and slots of those that wait for tools or scores. They stay during an update too."""
 
 
 class SamplingOutline:
-    def __init__(self, s: OnlineSettings, policy: Policy, weights: Weights, mesh: Mesh) -> None:
-        sampler = Sampler(policy, section(s, Sampling), mesh, s.rollout_slots)
-        self._settings, self._mesh, self._programs = s, mesh, sampler.programs
+    def __init__(self, s: OnlineSettings, policy: Policy, weights: Weights, mesh: Mesh, apart: Mesh | None) -> None:
+        """The learner has `mesh`. So does the sampler, unless it has devices `apart`."""
+        sampler = Sampler(
+            policy,
+            section(s, Sampling),
+            apart or mesh,
+            s.rollout_slots,
+            weights_mesh=apart and mesh,
+            pause_after=s.partial_rollout_tokens,
+            top_tokens=s.top_tokens,
+        )
+        self._settings, self._learner_mesh, self.mesh, self._programs = s, mesh, apart or mesh, sampler.programs
         p, platform, width = sampler.programs, sampler.programs.platform, s.prompt_limit
-        rows = s.batch_size // p.lanes
+        rows = lane_rows(s.batch_size, p.lanes, s.responses_per_prompt)
         group = math.gcd(s.responses_per_prompt, rows)
-        lane = Capacity.of(rows, group, sampler.slots_per_lane, width)
-        steps = STEPS_PER_CALL[platform][s.has_episodes or lane.slots < rows]
-        prefills = rows // (group * lane.prefilled)
+        lane = sampler.capacity(rows, group, width)
+        steps = STEPS_PER_CALL[platform][bool(s.has_episodes or lane.slots < rows or s.partial_rollout_tokens)]
+        prefills = math.ceil(rows / (group * lane.prefilled))
         self.capacity = Capacity(*(p.lanes_per_shard * count for count in lane))._replace(seats=lane.seats)
         """That of a shard."""
         self.waves = math.ceil(rows / lane.slots)
@@ -42,9 +55,12 @@ class SamplingOutline:
         self.calls = {"prefill": prefills, "admit": prefills, "rollout": self.waves * decodes}
         """In a step, where that is not once."""
 
-        changed = p.changed_weights.eval_shape(weights)
+        preparing = sampler.preparing.changed_weights
+        changed = preparing.eval_shape(weights)
         changed = placed(changed, jax.tree.map(_without_fsdp, weight_shardings(changed, mesh)))
-        ready = with_changes(weights, changed)
+        ready, self.prepared_bytes = with_changes(weights, changed), bytes_per_chip(changed)
+        if apart:
+            ready = changed = placed(ready, jax.tree.map(partial(sharding_on, apart), ready))
         self._cache_shardings = self._over_tensor(ready) if mesh.shape["tensor"] > 1 else {}
         slots = self._slots_from(p.empty, Sizes.of(capacity=lane, width=width), ready, None, self._by_lane(1))
         prompts = Prompts(*(self._by_lane(lane.prefilled, width, dtype=dtype) for dtype in (jnp.int32, bool)))
@@ -53,17 +69,17 @@ class SamplingOutline:
         key = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0)))
         cursors = Cursors(self._by_lane(lane.slots, *key.shape, dtype=key.dtype), per_slot, per_slot)
         self.phases: dict[str, tuple[Any, tuple[Any, ...]]] = {
-            "for_decoding": (p.changed_weights, (weights,)),
+            "for_decoding": (preparing, (weights,)),
             "prefill": (p.prefill.jitted, (Sizes(), ready, None, prompts)),
             "admit": (p.admit.jitted, (Sizes(), None, slots, (places, places), prefilled)),
             "rollout": (p.decode.jitted, (Sizes.of(steps=steps), ready, slots, cursors)),
         }
         extends = zip(("extend", "extend_long"), EXTEND_SHAPES[platform], strict=True)
-        for name, (count, size) in extends if s.has_episodes else ():
+        for name, (count, size) in extends if s.has_episodes or s.partial_rollout_tokens else ():
             count, size = min(count, lane.slots), min(size, s.max_new_tokens)
             given = self._by_lane(count), self._by_lane(count, size), self._by_lane(count)
             self.phases[name] = p.extend.jitted, (Sizes(), ready, slots, given)
-            self.calls[name] = 0  # how much tools will say is not known
+            self.calls[name] = 0  # how much tools will say, or paused rows read again, is not known
 
         in_transit = bytes_per_chip(prefilled) * (min(prefills, MOST_PREFILLS_HELD) if lane.slots < rows else 1)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -77,13 +93,16 @@ class SamplingOutline:
             "caches in transit": in_transit,
         }
         """On each chip, and only while it samples."""
+        if s.rounds_at_once > 1:
+            earlier = (s.rounds_at_once - 1) * (bytes_per_chip(changed) + bytes_per_chip(slots))
+            self.held_bytes[OTHER_BATCHES] = earlier
 
     def rollout(self) -> Rollout:
         """What `to_rollout` makes of the sampled trajectories."""
         s, (decode, arguments) = self._settings, self.phases["rollout"]
 
         def rows(dtype: Any, *shape: int) -> Any:
-            return by_row(self._mesh, dtype, s.batch_size, *shape)
+            return by_row(self._learner_mesh, dtype, s.batch_size, *shape)
 
         def padded(record: Any, columns: int) -> Any:
             return jax.tree.map(lambda x: rows(x.dtype, columns, *x.shape[2:]), record)
@@ -105,7 +124,7 @@ class SamplingOutline:
         return {path: x for path, x in jax.tree.leaves_with_path(compiled.output_shardings[0]) if "tensor" in x.spec}
 
     def _slots_from(self, program: Any, *arguments: Any) -> Slots:
-        by_shard = NamedSharding(self._mesh, PartitionSpec(tuple(x for x in ROW_AXES if x in self._mesh.shape)))
+        by_shard = NamedSharding(self.mesh, PartitionSpec(tuple(x for x in ROW_AXES if x in self.mesh.shape)))
         shapes = program.jitted.eval_shape(*arguments)[0]
         shardings = jax.tree.map_with_path(lambda path, _: self._cache_shardings.get(path, by_shard), shapes)
         slots: Slots = placed(shapes, shardings)

@@ -18,6 +18,8 @@ from rlhfjax.sampling import Sampling
 from rlhfjax.tasks.options import TaskOptions
 
 SAMPLING_OF_EVALUATION = ("temperature", "top_p", "top_k", "max_new_tokens")
+STALE_CAP = 5.0
+"""Of the corrections in docs/estimators.md, it has the least bias among those whose variance stays low."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +48,32 @@ class EvalSampling:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnlineSettings(EvalSampling, OnlineConfig, TaskOptions, RunSettings):
+class OverlapOptions:
+    """Sampling while training. Counts of steps and tokens decide everything, so a run still repeats and resumes."""
+
+    max_staleness: int = 0
+    """Sample each batch with the weights of this many steps before, so that its tools and rewards overlap with them."""
+    partial_rollout_tokens: int | None = None
+    """Pause a response after this many tokens, and go on with it under newer weights. It then holds up no step."""
+    sampler_devices: int | None = None
+    """This many devices only sample, and the others only train. --mesh is then that of the others."""
+
+    def __post_init__(self) -> None:
+        require_not_negative(self, "max_staleness")
+        require_positive(self, "partial_rollout_tokens")
+        require(
+            self.sampler_devices is None or self.sampler_devices > 0,
+            f"--sampler-devices {self.sampler_devices} leaves the sampler no device. Leave it out, so that all sample.",
+        )
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a step leaves work for later ones, and so trains on stale tokens."""
+        return bool(self.max_staleness or self.partial_rollout_tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineSettings(OverlapOptions, EvalSampling, OnlineConfig, TaskOptions, RunSettings):
     usual_rate: ClassVar[float] = 1.41e-5
 
     reference: str | Path | None = None
@@ -57,6 +84,9 @@ class OnlineSettings(EvalSampling, OnlineConfig, TaskOptions, RunSettings):
     """Give each prompt its own length limit, drawn uniformly from this up to --max-new-tokens."""
 
     def __post_init__(self) -> None:
+        OverlapOptions.__post_init__(self)
+        if self.overlaps and self.importance_cap is None and self.ratio_mask is None:
+            object.__setattr__(self, "importance_cap", STALE_CAP)
         OnlineConfig.__post_init__(self)
         TaskOptions.__post_init__(self)
         RunSettings.__post_init__(self)
@@ -86,6 +116,7 @@ class OnlineSettings(EvalSampling, OnlineConfig, TaskOptions, RunSettings):
         return super().automatic_defaults() | {
             "reference": "the policy as it starts",
             "clip_high": "--clip",
+            "importance_cap": f"{STALE_CAP:g} if tokens can be stale and there is no --ratio-mask, and else none",
             "max_new_tokens": f"{RESPONSE_TOKENS}, or {EPISODE_TOKENS} for an episode, within the model's context",
             "rollout_slots": "as many as fit in memory",
             **{f"eval_{name}": flag(name) for name in SAMPLING_OF_EVALUATION},
@@ -105,6 +136,16 @@ class OnlineSettings(EvalSampling, OnlineConfig, TaskOptions, RunSettings):
     def rollouts_per_step(self) -> int:
         """At most."""
         return 1
+
+    @property
+    def samples_across_updates(self) -> bool:
+        """Whether a batch may still need its weights after the next update, as when it waits for a tool."""
+        return self.max_staleness > 0 and (self.has_episodes or self.rollouts_per_step > 1)
+
+    @property
+    def rounds_at_once(self) -> int:
+        """The most batches that hold weights and a cache at one time."""
+        return self.max_staleness + 1 if self.samples_across_updates else 1
 
     def total_steps(self, rows: int) -> int:
         return super().total_steps(rows * self.responses_per_prompt)

@@ -37,10 +37,13 @@ def _verdict(facts: list[str], faults: list[str], allowed: float) -> str:
 def check_rollout(line: dict[str, Any], sampling: Sampling, dtype: str | None, starts_as_reference: bool) -> str | None:
     """None if this step cannot tell, as when no response was scored or the loss is not finite."""
     allowed, faults = tolerance(dtype) / min(sampling.temperature, 1), []
-    largest, usual = line["start_ratio_error"], math.sqrt(2 * line["start_approx_kl"])
+    # With a correction, the update is compared with a pass before it. Only fresh tokens can then test the sampler.
+    compared = "sampler" if "sampler_ratio_error" in line and not line.get("staleness") else "start"
+    largest, usual = line[f"{compared}_ratio_error"], math.sqrt(2 * line[f"{compared}_approx_kl"])
     if not math.isfinite(line["loss"]) or largest == line["grad_norm"] == 0:
         return None
-    facts = [f"the update scores tokens as they were sampled (to {largest:.0e})"]
+    agreement = "as the pass before it does" if line.get("staleness") else "as they were sampled"
+    facts = [f"the update scores tokens {agreement} (to {largest:.0e})"]
     if usual > allowed or largest > OUTLIER_FACTOR * allowed:
         faults.append(
             f"the update's log-probabilities are {usual:.3g} away from the sampler's, and one is {largest:.3g} away "

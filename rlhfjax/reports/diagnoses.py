@@ -11,6 +11,9 @@ from rlhfjax.reports.logs import Line
 WINDOW = 5
 SPIKE = 10
 FEW_ROWS = 16
+SHORTEST_WAIT = 1.0
+"""In seconds. Less in a step earns no advice."""
+MOST_STALENESS_ADVISED = 4
 
 
 class Diagnosis(NamedTuple):
@@ -56,6 +59,8 @@ def diagnose(lines: Iterable[Line], settings: Mapping[str, Any]) -> list[Diagnos
 
 
 def _negative_kl(w: Watch) -> str | None:
+    if w.latest[-1].get("staleness"):  # on another policy's tokens, the estimate may well be below 0
+        return None
     # A standard error from a few rows is itself noisy, so there one step is not enough.
     steps = 1 if w.settings.get("batch_size", FEW_ROWS) >= FEW_ROWS else 3
     for kl, stderr, length in zip(
@@ -264,6 +269,40 @@ def _out_of_tokens(w: Watch) -> str | None:
     )
 
 
+def _waiting_for_the_host(w: Watch) -> str | None:
+    step, rewards, scoring = (fmean(w.last(f"{name}_seconds")) for name in ("step", "reward", "scoring"))
+    waited = min(rewards, scoring) + (fmean(w.last("tool_seconds")) if "tool_seconds" in w.latest[-1] else 0)
+    if not waited > max(step / 2, SHORTEST_WAIT):
+        return None
+    staleness = w.settings.get("max_staleness", 0)
+    enough = min(math.ceil((staleness + 1) * step / max(step - waited, step / 100)) - 1, MOST_STALENESS_ADVISED)
+    if enough <= staleness:
+        return None
+    return (
+        f"The devices wait for rewards or tools in {waited / step:.0%} of each step. With --max-staleness {enough}, "
+        "later batches would be sampled and scored meanwhile. Branch with it, or start a new run."
+    )
+
+
+def _uneven_split(w: Watch) -> str | None:
+    step, learner, sampler = (fmean(w.last(f"{name}_seconds")) for name in ("step", "learner_wait", "sampler_wait"))
+    if not w.settings.get("sampler_devices") or not abs(learner - sampler) > max(step / 3, SHORTEST_WAIT):
+        return None
+    if not w.settings.get("max_staleness"):
+        return "The sampler and the learner only take turns. Give --max-staleness 1, or leave out --sampler-devices."
+    side, change, waited = ("learner", "more", learner) if learner > sampler else ("sampler", "fewer", sampler)
+    return f"The {side} waits in {waited / step:.0%} of each step. Resume with {change} --sampler-devices."
+
+
+def _masked_tokens(w: Watch) -> str | None:
+    if not (share := fmean(w.last("masked_share"))) > 0.1:
+        return None
+    return (
+        f"--ratio-mask leaves out {share:.0%} of the tokens, so the policy moves far before they are trained on. Lower "
+        "--max-staleness or --learning-rate, or raise --partial-rollout-tokens."
+    )
+
+
 # Each applies to the runs that log its metric.
 RULES: dict[str, tuple[str, Callable[[Watch], str | None]]] = {
     "Divergence": ("loss", _divergence),
@@ -282,6 +321,9 @@ RULES: dict[str, tuple[str, Callable[[Watch], str | None]]] = {
     "Slow calls": ("tool_timeouts", _slow_calls),
     "Out of turns": ("out_of_turns", _out_of_turns),
     "Out of tokens": ("out_of_tokens", _out_of_tokens),
+    "Waiting for the host": ("reward_seconds", _waiting_for_the_host),
+    "Uneven split": ("learner_wait_seconds", _uneven_split),
+    "Masked tokens": ("masked_share", _masked_tokens),
 }
 
 

@@ -96,17 +96,17 @@ class ClassifierReward:
 
     def logits(self, texts: Sequence[str]) -> np.ndarray:
         """`[len(texts), len(labels)]`, of texts as they are."""
-        whole, limit = self._format.tokens(texts), self._widths[-1]
+        whole, limit = self._format.tokens(texts) if len(texts) else [], self._widths[-1]
         self.truncated = sum(len(row) > limit for row in whole)
         rows = [keep_end(row, limit, self._lead) for row in whole]
         return self._packed_logits(rows) if self._mesh is None else self._sharded_logits(rows, self._mesh)
 
     def _sharded_logits(self, rows: list[list[int]], mesh: Mesh) -> np.ndarray:
-        longest = all_gather_hosts(np.array([max(map(len, rows))])).max()
+        longest, count = all_gather_hosts(np.array([[max(map(len, rows), default=0), len(rows)]])).max(0).tolist()
         width, devices = next(width for width in self._widths if width >= longest), len(mesh.local_devices)
-        size = devices * min(rows_per_device(width), -(-len(rows) // devices))
-        filled = rows + [[]] * (-len(rows) % size)
-        calls = [to_devices(pad(filled[start : start + size], width), mesh) for start in range(0, len(rows), size)]
+        size = devices * min(rows_per_device(width), -(-count // devices))
+        filled = rows + [[]] * (count + -count % size - len(rows))
+        calls = [to_devices(pad(filled[start : start + size], width), mesh) for start in range(0, count, size)]
         return np.concatenate(to_host([wait_on_cpu(self._sharded(self._params, call)) for call in calls]))[: len(rows)]
 
     def _packed_logits(self, rows: list[list[int]]) -> np.ndarray:

@@ -22,6 +22,8 @@ TRL_EXTRAS = {"completion_ids", "trainer_state", "log_metric", "log_extra", "env
 
 
 class Convention(ABC):
+    reads_environments = False
+
     @abstractmethod
     def calls(self, batch: Sampled, texts: Texts, scores: Scores) -> list[Call]:
         """They may add figures and notes to `scores`."""
@@ -109,6 +111,7 @@ class TRLConvention(Convention):
         own = ["prompts", "completions", *TRL_EXTRAS]
         self._signature, self._keywords = signature, signature.keywords(own)
         given = signature.wanted(dict.fromkeys(own)) | dict.fromkeys(self._keywords.values())
+        self.reads_environments = "environments" in given
         signature.check("TRL calls it, with prompts, completions and the other columns by keyword", **given)
 
     def calls(self, batch: Sampled, texts: Texts, scores: Scores) -> list[Call]:

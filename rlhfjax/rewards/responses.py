@@ -65,6 +65,8 @@ class Scores:
     """Further fields for each row of samples.jsonl."""
     failures: dict[int, str] = field(default_factory=dict)
     """Why the machinery could not score a row, by its index. Unlike where a reward does not apply, no sum is left."""
+    seconds: float = 0.0
+    """How long the user's functions took."""
 
     def spread(self, rows: list[int], size: int) -> "Scores":
         """These are the scores of `rows`, in a batch of `size` whose other rows have none."""

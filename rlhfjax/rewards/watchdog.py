@@ -1,4 +1,4 @@
-"""Watches reward functions as they run on the main thread: says where a slow one is, and ends one that is stuck."""
+"""Watches reward functions as they run: says where a slow one is, and ends one that is stuck."""
 
 import faulthandler
 import math
@@ -8,9 +8,11 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 from types import FrameType
+from typing import Any
 
 from rlhfjax.errors import PACKAGE_FOLDER, UserError, require, users_line
 
@@ -21,13 +23,13 @@ class _TimedOut(BaseException):
     """Not an Exception, which a reward might catch."""
 
 
-@contextmanager
-def watched(
-    current: Callable[[], tuple[str, FrameType | None]], timeout: float | None, tell: Callable[[str], None]
-) -> Iterator[None]:
-    """`current` gives the reward that is under way, and its coroutine's frame if it is async."""
-    can_signal = threading.current_thread() is threading.main_thread() and hasattr(signal, "setitimer")
-    require(can_signal or timeout is None, "--reward-timeout needs the main thread, on Linux or macOS.")
+Current = Callable[[], tuple[str, FrameType | None]]
+"""Gives the reward that is under way, and its coroutine's frame if it is async."""
+Tell = Callable[[str], None]
+
+
+def _checker(current: Current, timeout: float | None, tell: Tell) -> Callable[[int, FrameType | None], None]:
+    """A signal handler, which raises once the time is up."""
     began, next_notice, stuck_at = time.monotonic(), SLOW_SECONDS, ""
 
     def check(_: int, frame: FrameType | None) -> None:
@@ -35,11 +37,46 @@ def watched(
         elapsed, (name, waiting) = time.monotonic() - began, current()
         if timeout is not None and elapsed >= timeout:
             stuck_at = stuck_at or _place(waiting or frame)  # a second tick may come as the first one's error unwinds
-            raise _TimedOut(f"The reward {name} passed --reward-timeout {timeout:g}{stuck_at}.")
+            remedy = "Mend it, or raise the limit, and run again."
+            raise _TimedOut(f"The reward {name} passed --reward-timeout {timeout:g}{stuck_at}. {remedy}")
         if elapsed >= next_notice:
             next_notice *= 2
             tell(f"The reward {name} has taken {elapsed:.0f} s{_place(waiting or frame)}. --reward-timeout ends waits.")
 
+    return check
+
+
+def watched_in_background(work: Callable[[], Any], current: Current, timeout: float | None, tell: Tell) -> Future[Any]:
+    """On a thread of its own. One that passes its time is given up, and cannot keep the process alive."""
+    outcome: Future[Any] = Future()
+    check = _checker(current, timeout, tell)
+
+    def run() -> None:
+        with suppress(InvalidStateError):
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    def watch() -> None:
+        try:
+            while not wait([outcome], min(timeout or 1, 1)).done:
+                check(0, sys._current_frames().get(worker.ident or 0))
+        except _TimedOut as error:
+            with suppress(InvalidStateError):
+                outcome.set_exception(UserError(str(error)))
+
+    (worker := threading.Thread(target=run, name="rlhfjax-reward", daemon=True)).start()
+    threading.Thread(target=watch, daemon=True).start()
+    return outcome
+
+
+@contextmanager
+def watched(current: Current, timeout: float | None, tell: Tell) -> Iterator[None]:
+    """On this thread."""
+    can_signal = threading.current_thread() is threading.main_thread() and hasattr(signal, "setitimer")
+    require(can_signal or timeout is None, "--reward-timeout needs the main thread, on Linux or macOS.")
+    check = _checker(current, timeout, tell)
     try:
         with ExitStack() as stack:
             if not faulthandler.is_enabled() and sys.__stderr__:  # so that a crash in C names the reward's line
@@ -49,7 +86,7 @@ def watched(
                 stack.enter_context(_ticking(check, min(SLOW_SECONDS, timeout or math.inf)))
             yield
     except _TimedOut as error:
-        raise UserError(f"{error} Mend it, or raise the limit, and run again.") from None
+        raise UserError(str(error)) from None
 
 
 @contextmanager

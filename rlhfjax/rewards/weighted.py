@@ -1,8 +1,12 @@
 """A run's rewards together: each by name, and their weighted sum."""
 
+import time
 from collections.abc import Callable, Container, Iterable
+from concurrent.futures import Future
+from contextlib import nullcontext
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
@@ -11,10 +15,10 @@ from rlhfjax.errors import require
 from rlhfjax.hub.source import Source
 from rlhfjax.rewards.built_in import BuiltInReward, built_in_reward, is_built_in, math_match
 from rlhfjax.rewards.classifier import ClassifierReward
-from rlhfjax.rewards.functions import FunctionReward
+from rlhfjax.rewards.functions import FunctionReward, RewardCall
 from rlhfjax.rewards.options import RewardOptions, RewardSource, is_function
 from rlhfjax.rewards.responses import Sampled, Scores
-from rlhfjax.rewards.watchdog import watched
+from rlhfjax.rewards.watchdog import watched, watched_in_background
 from rlhfjax.user_code import CODE_SUFFIX, import_function
 
 Reward = ClassifierReward | FunctionReward | BuiltInReward
@@ -86,15 +90,27 @@ class Rewards:
         }
         return {name: digest for name, digest in found.items() if digest}
 
-    def __call__(self, batch: Sampled, failed: Container[int] = ()) -> Scores:
+    @property
+    def reads_environments(self) -> bool:
+        return any(isinstance(x, FunctionReward) and x.convention.reads_environments for x in self._rewards.values())
+
+    def start(self, batch: Sampled, failed: Container[int]) -> "Future[dict[str, Scores]]":
+        """Runs the user's functions in the background. Ours stay on the main thread, where they can set alarms."""
+        calls = self._calls(batch, failed, FunctionReward)
+        return watched_in_background(calls.run, calls.current, self._options.reward_timeout, self._tell)
+
+    def __call__(self, batch: Sampled, failed: Container[int] = (), started: dict[str, Scores] | None = None) -> Scores:
         """A reward that does not apply to a row adds nothing to it. If none applies, or one fails, the score is NaN.
 
-        No function sees the `failed` rows, whose environments may be broken or still busy.
+        No function sees the `failed` rows, whose environments may be broken or still busy. `started` is the result of
+        `start`, if that was called.
         """
         rows = [row for row in range(len(batch)) if row not in failed]
-        found = self._of_functions(batch.only(rows)) if rows else {}
+        calls = self._calls(batch, failed, FunctionReward | BuiltInReward if started is None else BuiltInReward)
+        with watched(calls.current, self._options.reward_timeout, self._tell) if calls.by_name else nullcontext():
+            found = calls.run() | (started or {})
         for name, reward in self._rewards.items():
-            if isinstance(reward, ClassifierReward):  # on a mesh, every host must bring as many rows
+            if isinstance(reward, ClassifierReward):  # on a mesh, every host must take part
                 found[name] = Scores(reward.of_sampled(batch, self._separator)[rows])
         parts = {name: found.get(name, Scores(np.empty(0))).spread(rows, len(batch)) for name in self._rewards}
         values = np.stack([part.values for part in parts.values()])
@@ -106,6 +122,7 @@ class Rewards:
             scores.figures[f"reward/{name}"] = part.values
             scores.figures |= {f"reward/{name}/{key}": x for key, x in part.figures.items()}
             scores.notes |= part.notes
+        scores.seconds = sum(x.seconds for name, x in found.items() if isinstance(self._rewards[name], FunctionReward))
         return scores
 
     @property
@@ -113,29 +130,36 @@ class Rewards:
         """The names of the figures that make up the score."""
         return [f"reward/{name}" for name in self._counted]
 
-    def _of_functions(self, batch: Sampled) -> dict[str, Scores]:
-        """The async ones run in the background all the while."""
-        functions = {name: x for name, x in self._rewards.items() if not isinstance(x, ClassifierReward)}
-        background = {name: x for name, x in functions.items() if isinstance(x, FunctionReward) and x.is_async}
-        order = sorted(functions, key=lambda name: name in background)
-        parts: dict[str, Scores] = {}
+    def _calls(self, batch: Sampled, failed: Container[int], kind: Any) -> "_Calls":
+        rows = [row for row in range(len(batch)) if row not in failed]
+        return _Calls({name: x for name, x in self._rewards.items() if rows and isinstance(x, kind)}, batch.only(rows))
 
-        def current() -> tuple[str, FrameType | None]:
-            reward = functions[order[min(len(parts), len(order) - 1)]]
-            return reward.name, getattr(reward, "waiting_frame", None)
 
-        if not functions:
-            return parts
+class _Calls:
+    """Of several functions on one batch, one after another. The async ones run in the background all the while."""
+
+    def __init__(self, rewards: dict[str, Any], batch: Sampled) -> None:
+        self.by_name = dict(sorted(rewards.items(), key=lambda item: getattr(item[1], "is_async", False)))
+        self._calls = {name: RewardCall(x, batch) for name, x in rewards.items() if isinstance(x, FunctionReward)}
+        self._batch, self._under_way = batch, next(iter(self.by_name), "")
+
+    def current(self) -> tuple[str, FrameType | None]:
+        call = self._calls.get(self._under_way)
+        return self.by_name[self._under_way].name, call.waiting_frame if call else None
+
+    def run(self) -> dict[str, Scores]:
+        parts = {}
         try:
-            with watched(current, self._options.reward_timeout, self._tell):
-                for function in background.values():
-                    function.start(batch)
-                for name in order:
-                    parts[name] = functions[name](batch)
+            for name, call in self._calls.items():
+                if self.by_name[name].is_async:
+                    call.start()
+            for name, reward in self.by_name.items():
+                self._under_way, began = name, time.perf_counter()
+                parts[name] = self._calls[name].result() if name in self._calls else reward(self._batch)
+                parts[name].seconds = time.perf_counter() - began
         finally:
-            for reward in functions.values():
-                if isinstance(reward, FunctionReward):
-                    reward.cancel()
+            for call in self._calls.values():
+                call.cancel()
         return parts
 
 

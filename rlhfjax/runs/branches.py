@@ -86,7 +86,7 @@ class Parent:
             renewed["score_moments"] = vars(fresh)["score_moments"]
         renewed = jax.tree.map(jnp.copy, renewed)  # loading takes over the memory of `fresh`
         try:
-            state = load_state(self.folder / "checkpoints" / str(self.step), fresh, {}).replace(**renewed)
+            state = load_state(self.folder / "checkpoints" / str(self.step), fresh, {})[0].replace(**renewed)
         except UserError as error:
             raise UserError(f"{error} Choose another --branch-step.") from error
         return (

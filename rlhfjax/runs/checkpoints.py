@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.tree_util import keystr
 
 from rlhfjax.algorithms import TrainState
@@ -23,6 +25,7 @@ from rlhfjax.storage.locations import Location, locate, names_in
 from rlhfjax.user_code import CODE_SUFFIX
 
 State = TypeVar("State", bound=TrainState)
+IN_FLIGHT = "in_flight"
 
 
 def named_arrays(state: Any) -> dict[str, Any]:
@@ -94,7 +97,9 @@ class Checkpoints:
         saved = self._orbax.checkpoints if "_orbax" in vars(self) else ()
         return max((checkpoint.step for checkpoint in saved if checkpoint.step <= step), default=0)
 
-    def save(self, state: TrainState, metrics: dict[str, float], sound_steps: list[int]) -> None:
+    def save(
+        self, state: TrainState, metrics: dict[str, float], sound_steps: list[int], in_flight: bytes | None = None
+    ) -> None:
         """Returns once the state is off the devices. Writing goes on behind the next steps.
 
         The latest checkpoint up to each of `sound_steps` stays out of the rotation.
@@ -104,6 +109,9 @@ class Checkpoints:
         if self._orbax.latest is None or self._orbax.latest.step < int(state.step):
             arrays = named_arrays(state)
             label = {"rlhfjax_format": FORMAT, "digests": self._digests, "checksum": arrays_digest(arrays)}
+            if in_flight:
+                arrays[IN_FLIGHT] = np.frombuffer(in_flight, np.uint8)
+                label[IN_FLIGHT] = {"bytes": len(in_flight), "checksum": zlib.crc32(in_flight)}
             finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
             with _as_os_error():
                 self._pending = self._orbax.save_async(int(state.step), arrays, metrics=finite, custom_metadata=label)
@@ -114,11 +122,11 @@ class Checkpoints:
             with _as_os_error():
                 pending.result()
 
-    def restore(self, like: State, step: int | None = None) -> State:
-        """The state at `step` or the latest, which takes the memory and devices of `like`; `like` if there is none."""
+    def restore(self, like: State, step: int | None = None) -> tuple[State, bytes | None]:
+        """`load_state` at `step` or the latest; `like` if there is none."""
         with _reading(self._address, " Move the newest away to resume from the one before."):
             if self._orbax.latest is None:
-                return like
+                return like, None
         place = f"{self._address}/{self._orbax.latest.step if step is None else step}"
         return load_state(place, like, self._digests, " Move it away to resume from the one before.")
 
@@ -154,8 +162,13 @@ def find_checkpoint(run: Location, step: int | None) -> Location:
     return run / "checkpoints" / str(steps[-1] if step is None else step)
 
 
-def load_state(checkpoint: "str | Location", like: State, digests: dict[str, str], remedy: str = "") -> State:
-    """It only reads, so the checkpoint's run may still be going."""
+def load_state(
+    checkpoint: "str | Location", like: State, digests: dict[str, str], remedy: str = ""
+) -> tuple[State, bytes | None]:
+    """The state, which takes the memory and devices of `like`, and any work that was in flight.
+
+    It only reads, so the checkpoint's run may still be going.
+    """
     from orbax.checkpoint import v1 as ocp
 
     arrays, place = named_arrays(like), _absolute(checkpoint)
@@ -164,10 +177,13 @@ def load_state(checkpoint: "str | Location", like: State, digests: dict[str, str
         require(label["rlhfjax_format"] <= FORMAT, f"{place} was written by a newer rlhfjax. Upgrade to open it.")
         for name, digest in digests.items():
             require(label["digests"].get(name, digest) == digest, f"{place} is of a run with another --{name}.")
-        loaded = ocp.load(place, _shapes_in_place_of(arrays))
-        if arrays_digest(loaded) != label["checksum"]:
+        held = label.get(IN_FLIGHT)
+        others = {IN_FLIGHT: np.empty(held["bytes"], np.uint8)} if held else {}
+        loaded = ocp.load(place, _shapes_in_place_of(arrays) | others)
+        in_flight = loaded.pop(IN_FLIGHT).tobytes() if held else None
+        if arrays_digest(loaded) != label["checksum"] or (in_flight and zlib.crc32(in_flight) != held["checksum"]):
             raise ValueError("its arrays do not match their checksum")
-    return jax.tree.unflatten(jax.tree.structure(like), [loaded[name] for name in arrays])
+    return jax.tree.unflatten(jax.tree.structure(like), [loaded[name] for name in arrays]), in_flight
 
 
 def load_part(checkpoint: Location, part: str, like: Params) -> Params:

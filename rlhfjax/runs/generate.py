@@ -102,6 +102,6 @@ class Generator:
         """Each response, and whether it ended. It is keyed by its index among all the responses."""
         keys = np.asarray(jax.vmap(jax.random.fold_in, (None, 0))(jax.random.PRNGKey(self.settings.seed), indices))
         requests = [Request(*row, self._sampler.sampling.max_new_tokens) for row in zip(rows, keys, strict=True)]
-        found = self._sampler.sample(Weights(self._params), requests, width, group).trajectories
+        found = self._sampler.sample(Weights(self._params), requests, width, group)
         texts = decode_rows(self.model.tokenizer, token_ids(found)).responses
         return [(text, x.ended) for text, x in zip(texts, found, strict=True)]

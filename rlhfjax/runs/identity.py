@@ -21,7 +21,7 @@ MOVABLE_SETTINGS = {"model", "reference", "critic", "data", "eval_data", "chat_t
 """Names of files, which may differ between hosts and starts. Their digests are compared instead."""
 FREE_SETTINGS = {"steps", "epochs", "microbatch_size", "rollout_slots", "mesh", "remat", "remat_policy", "encoding"}
 FREE_SETTINGS |= {"precompute_reference", "token_kl", "preset", "reward_timeout", "tool_timeout", "tools_column"}
-FREE_SETTINGS |= {"deterministic", "csv_quotes", "history_column"}
+FREE_SETTINGS |= {"deterministic", "csv_quotes", "history_column", "sampler_devices"}
 FREE_SETTINGS |= {x.name for kind in (HostOptions, MonitoringOptions, EvalSampling) for x in dataclasses.fields(kind)}
 CODE_SETTINGS = ("reward", "loss", "advantages", "tools", "environment")
 OPEN_SETTINGS = {"chat", "max_new_tokens", "max_prompt_tokens", "max_observation_tokens", "max_length", "reward_text"}

@@ -66,7 +66,7 @@ class Job(ABC):
 
     def __init__(self, recipe: Recipe, settings: RunSettings) -> None:
         self.recipe, (self.settings, self.digests) = recipe, with_functions(settings)
-        self.devices = Devices(settings.mesh)
+        self.devices = Devices(settings.mesh, getattr(settings, "sampler_devices", None))
         settings.check_devices(self.devices.count, self.devices.row_shards)
         self.chosen: Record = {}
         """The settings that were left open, as the model, the data and the devices decide them."""
@@ -131,8 +131,12 @@ class Job(ABC):
         # Committed to its device, as a restored state is. Otherwise a resumed run would compile every program anew.
         return jax.device_put(state, state.step.sharding) if mesh is None else state
 
-    def start(self, state: TrainState) -> None:  # noqa: B027
-        """Called once, with the state that the run starts or resumes from."""
+    def start(self, state: Any, in_flight: bytes | None) -> None:  # noqa: B027
+        """Called once, with what the run starts or resumes from."""
+
+    def in_flight(self) -> bytes | None:
+        """The work for later steps, which a checkpoint must hold beside the state."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Ends what the user's code has started."""

@@ -70,7 +70,7 @@ class Journal:
         self._folder.flush()
         is_finished = int(state.step) == self._job.steps and bool(are_finite(state.params))
         sound_steps = self.health.steps_to_keep(is_finished)
-        self._checkpoints.save(state, self.line, hosts.from_leader(sound_steps))
+        self._checkpoints.save(state, self.line, hosts.from_leader(sound_steps), self._job.in_flight())
 
     def wind_up(self, state: Any) -> None:
         """After an error or an interrupt, keeps what can be kept. A run that went wrong needs its report the most."""

@@ -77,7 +77,7 @@ def run(recipe: Any, settings: Any) -> list[Record]:
 def _run_in(folder: RunFolder, job: Job, digests: dict[str, str], parent: Parent | None) -> list[Record]:
     s, state = job.settings, job.fresh_state()
     checkpoints = Checkpoints(folder.checkpoints, s.keep_checkpoints, s.best, digests, state)
-    state = checkpoints.restore(state) if folder.has_checkpoints() else state
+    state, in_flight = checkpoints.restore(state) if folder.has_checkpoints() else (state, None)
     if s.branch_from is not None and int(state.step) == 0:
         parent = parent or Parent(s, folder.config, job.steps)  # its first checkpoint was never finished
         state = parent.restore(state)
@@ -86,7 +86,7 @@ def _run_in(folder: RunFolder, job: Job, digests: dict[str, str], parent: Parent
     folder.resume(int(state.step), job.steps, None if s.eval_data is None else job.evaluation_conditions())
     if parent and parent.step:  # so that the branch can resume when its parent has moved on
         checkpoints.save(state, {}, [])
-    job.start(state)
+    job.start(state, in_flight)
     with tracking(s.log_with if hosts.is_leader() else (), folder.path, folder.config, int(state.step)) as track:
         journal = Journal(job, folder, checkpoints, track)
         if s.eval_data is not None and int(state.step) == 0:
@@ -107,7 +107,7 @@ def _run_in(folder: RunFolder, job: Job, digests: dict[str, str], parent: Parent
     if s.best:
         best_step = checkpoints.best_step
         say(f"--keep-best: {s.best.metric} was best at step {best_step - 1}.")
-        folder.export("best", job.exports(checkpoints.restore(state, best_step))["model"], best_step)
+        folder.export("best", job.exports(checkpoints.restore(state, best_step)[0])["model"], best_step)
     folder.report()
     lines = list(folder.each_line())
     where = f"The model is in {folder.name}/model, and its curves in {folder.name}/report.html."

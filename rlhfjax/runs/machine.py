@@ -53,6 +53,8 @@ def describe(devices: Devices) -> str:
     layout = ", pmapped" if devices.count > 1 else ""
     if devices.is_sharded and devices.mesh is not None:
         layout = ", as the mesh " + ",".join(f"{axis}={size}" for axis, size in devices.mesh.shape.items())
+    if devices.split:
+        layout = f": {jax.device_count() - devices.count} to sample, and {devices.count} to train{layout}"
     return f"Devices: {kinds}{hosts}{layout}.{_unused_accelerator()}"
 
 

@@ -20,6 +20,7 @@ from rlhfjax.plan.lengths import with_width
 from rlhfjax.plan.measure import compile_within, sized_with
 from rlhfjax.plan.programs import make_programs
 from rlhfjax.plan.shapes import bytes_per_chip
+from rlhfjax.plan.turns import row_shards
 from rlhfjax.recipes.loading import Models
 from rlhfjax.recipes.online import OnlineSettings
 from rlhfjax.reports.console import say
@@ -59,16 +60,17 @@ def sizes_that_fit(s: Any, models: Models, devices: Devices, lengths: np.ndarray
     chosen = {name: size for name, size in whole.items() if getattr(s, name) is None}
     width = longest + s.max_new_tokens if is_online else longest
     platform = jax.local_devices()[0].platform
-    if _generous_bound(s, models, devices.row_shards, width, platform) < capacity / 2:
+    fewest_shards = min(map(row_shards, devices.split)) if devices.split else devices.row_shards
+    if _generous_bound(s, models, fewest_shards, width, platform) < capacity / 2:
         return chosen
 
     say(f"Compiling for the longest rows, of {width:,} tokens, to see what fits in {capacity / 1e9:.1f} GB.")
     mesh = devices.mesh if devices.is_sharded else make_mesh("fsdp=1", jax.devices()[: devices.count])
-    assert mesh is not None
+    meshes: Any = devices.split or (mesh, None)
     planned = with_width(without_checkpoints(s), longest)
     for phase in ("rollout", "step") if is_online else ("step",):
         name = SIZE_OF_PHASE[phase]
-        resident, working = _needs(dataclasses.replace(planned, **chosen), mesh, phase, capacity)
+        resident, working = _needs(dataclasses.replace(planned, **chosen), meshes, phase, capacity)
         budget = WORKING_SHARE[platform] * (capacity - resident)
         while working > budget > 0 and chosen.get(name, 0) > devices.row_shards:
             in_use = chosen[name]
@@ -77,11 +79,11 @@ def sizes_that_fit(s: Any, models: Models, devices: Devices, lengths: np.ndarray
             most = max(in_use * (budget / working if working < math.inf else 0.5), devices.row_shards)
             sizes = range(devices.row_shards, int(most) + 1, devices.row_shards)
             chosen[name] = max(size for size in sizes if whole[name] % size == 0)
-            resident, working = _needs(dataclasses.replace(planned, **chosen), mesh, phase, capacity)
+            resident, working = _needs(dataclasses.replace(planned, **chosen), meshes, phase, capacity)
         if resident + working > capacity and not is_online and (s.microbatch_size or 0) > devices.row_shards:
             # Offline rows are packed, so a given microbatch needs that much only if long rows meet in it.
             alone, usual = dataclasses.replace(planned, microbatch_size=devices.row_shards), int(np.median(lengths))
-            working = max(_needs(x, mesh, phase, capacity)[1] for x in (alone, with_width(planned, usual)))
+            working = max(_needs(x, meshes, phase, capacity)[1] for x in (alone, with_width(planned, usual)))
         more = f"{working / 1e9:.1f} GB more" if working < math.inf else "more than the rest"
         require(
             resident + working <= capacity,
@@ -92,14 +94,16 @@ def sizes_that_fit(s: Any, models: Models, devices: Devices, lengths: np.ndarray
     return chosen
 
 
-def _needs(s: Any, mesh: Mesh, phase: str, capacity: int) -> tuple[int, float]:
+def _needs(s: Any, meshes: tuple[Mesh, Mesh | None], phase: str, capacity: int) -> tuple[int, float]:
     """The bytes that stay on a device, and the most that the phase adds: infinite if the compiler gives up."""
-    programs = make_programs(s, mesh)
-    resident = bytes_per_chip(programs.resident)
+    programs = make_programs(s, *meshes)
+    is_apart = programs.is_apart(phase)
+    resident = programs.sampling_bytes["decoding weights"] if is_apart else bytes_per_chip(programs.resident)
     if resident >= capacity:
         return resident, math.inf
-    compiled = [compile_within(programs, name) for name in programs.phases if sized_with(name) == phase]
-    return resident, max(math.inf if text is None else working for text, working in compiled)
+    names = [name for name in programs.phases if sized_with(name) == phase and programs.is_apart(name) == is_apart]
+    compiled = [compile_within(programs, name) for name in names]
+    return resident, max(math.inf if text is None else working - resident * is_apart for text, working in compiled)
 
 
 def _generous_bound(s: Any, models: Models, shards: int, width: int, platform: str) -> int:
@@ -114,5 +118,5 @@ def _generous_bound(s: Any, models: Models, shards: int, width: int, platform: s
             16 * count // config.hidden_size + 32 * config.num_hidden_layers * config.num_attention_heads * width
         )
         cached = 16 * config.num_hidden_layers * config.hidden_size + config.vocab_size // 8
-        total += 32 * count + tokens * activations + is_online * rows * width * cached
+        total += 32 * count + tokens * activations + (s.rounds_at_once * rows * width * cached if is_online else 0)
     return total

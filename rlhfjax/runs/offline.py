@@ -40,7 +40,7 @@ class OfflineJob(Job):
         own = self.devices.own_rows(self.settings.batch_size)
         return jax.tree.map(lambda x: np.asarray(x)[own], rows)
 
-    def start(self, state: TrainState) -> None:
+    def start(self, state: TrainState, in_flight: bytes | None) -> None:
         s = self.settings
         if self.frozen.reference is None or not (isinstance(s, ReferenceSettings) and s.precompute_reference):
             return

@@ -1,16 +1,16 @@
 """A PPO or GRPO run: prompts from a table, a rollout, its scores, and the step."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from rlhfjax.core.sections import section
 from rlhfjax.data.batching.buckets import prompt_widths
 from rlhfjax.data.batching.order import batch_rows, single_pass
-from rlhfjax.errors import require
+from rlhfjax.errors import UserError, require
 from rlhfjax.learning.rollouts import Rollout, to_rollout
 from rlhfjax.learning.state import Metrics, OnlineState, sampling_keys, sampling_weights
 from rlhfjax.parallel import to_host
@@ -18,14 +18,19 @@ from rlhfjax.parallel.hosts import all_gather_hosts
 from rlhfjax.recipes.defaults import response_tokens
 from rlhfjax.recipes.online import EvalSampling, OnlineSettings
 from rlhfjax.recipes.recipe import Recipe
+from rlhfjax.reports.console import say
 from rlhfjax.rewards.responses import Scores, mean_where_scored
 from rlhfjax.runs.evaluation.responses import Part, PromptPass, joined, reward_figures
+from rlhfjax.runs.in_flight import Draw, InFlight
 from rlhfjax.runs.job import Job, Record, StepResult, Stopwatch
 from rlhfjax.runs.memory import swap_bytes
+from rlhfjax.runs.overlap import Order, Overlap
 from rlhfjax.runs.scored_rows import Scored
 from rlhfjax.sampling import Sampler, Sampling, Trajectory, check_fits, check_positions
+from rlhfjax.sampling.waiting import Steps
+from rlhfjax.tasks.attempts import Collected
 from rlhfjax.tasks.options import TaskOptions
-from rlhfjax.tasks.task import Collected, PromptBatch, Task
+from rlhfjax.tasks.task import PromptBatch, Task
 
 # Every line has these. They are null without a value function, a reference or a clip.
 ALWAYS_LOGGED = ("value_loss", "explained_variance", "kl", "kl_stderr", "kl_exact", "ref_logprob", "clipfrac")
@@ -75,83 +80,159 @@ class OnlineJob(Job):
         s = self.settings
         self.make_algorithm(s)
         sampler = partial(
-            Sampler, self.model.network, mesh=self.devices.sampling_mesh, slots=s.rollout_slots, swap_bytes=swap_bytes()
+            Sampler,
+            self.model.network,
+            mesh=self.devices.sampling_mesh,
+            slots=s.rollout_slots,
+            swap_bytes=swap_bytes() // s.rounds_at_once,
+            weights_mesh=self.devices.split and self.devices.split.learner,
         )
-        self._sampler, self._held_out = sampler(section(s, Sampling)), None
+        self._sampler = sampler(section(s, Sampling), pause_after=s.partial_rollout_tokens, top_tokens=s.top_tokens)
+        self._held_out, self._overlap, self._restarted = None, Overlap(self._fill), 0
+        self._prompts = lru_cache(2 * s.rollouts_per_step)(self._training_prompts)
         if s.evaluates_differently:
             sizes = s.eval_responses_per_prompt, s.batch_size
             self._held_out = PromptPass(self._task, sampler(s.eval_sampling), self.devices, self.tables["eval"], *sizes)
 
-    def prepare(self, step: int) -> list[PromptBatch]:
-        """A batch for each rollout that the step may need. The later ones have an order of their own."""
-        s, group = self.settings, self.settings.responses_per_prompt
-        seeds = (s.seed + (round << 32) for round in range(s.rollouts_per_step))
-        rounds = [batch_rows(len(self.tables["train"]), s.batch_size // group, seed, step) for seed in seeds]
-        width = self._width("train", np.concatenate(rounds))
-        return [self._prompt_batch("train", rows.repeat(group), step, width) for rows in rounds]
+    def start(self, state: OnlineState, in_flight: bytes | None) -> None:
+        self._key, step = jax.device_get(state.key), int(state.step)
+        self._in_flight = InFlight(self._task, self._sampler, self._prompts, self._own, step)
+        if in_flight and (restarted := self._in_flight.restore(in_flight)):
+            self._restarted = restarted
+            say(f"{restarted} episodes start again, since their environments now answer the same turns otherwise.")
+
+    def in_flight(self) -> bytes | None:
+        if not self.settings.overlaps:
+            return None
+        self._overlap.finish_sampling()
+        return self._in_flight.saved()
+
+    def prepare(self, step: int) -> int:
+        if not self.settings.partial_rollout_tokens:
+            self._prompts((step + self.settings.max_staleness, 0))
+        return step
 
     def step(
-        self, state: OnlineState, batch: list[PromptBatch], meanwhile: Callable[[], None], watch: Stopwatch
+        self, state: OnlineState, step: int, meanwhile: Callable[[], None], watch: Stopwatch
     ) -> tuple[OnlineState, StepResult]:
-        """Collects trajectories, scores them, and trains on them in `Learner.train_step`."""
-        first, *spare_batches = batch
-        collected, reference_pass = self._collect(state, first, state.step), []
-        if not spare_batches:  # dynamic sampling must first know which rows stay
-            rollout = self._rollout(collected.trajectories, collected.batch.width)
-            reference_pass.append(self.algorithm.reference_pass(state, self.frozen, rollout))  # while the host scores
+        """Orders batches up to --max-staleness steps ahead, waits for this step's, and trains on it."""
+        s, overlap, reference_pass = self.settings, self._overlap, []
+        order = self._order_batches(state, step)
+        if not s.overlaps and s.rollouts_per_step == 1:  # the devices run the reference while the host scores
+            overlap.until(order, lambda: order.collected, watch)
+            assert order.collected
+            rollout = self._rollout(order.collected.trajectories, order.collected.width)
+            reference_pass.append(self.algorithm.reference_pass(state, self.frozen, rollout))
         meanwhile()
         watch.lap("sampling")
-        scored = Scored.of(collected, self._task.scores(collected))
+        if not self.devices.split:  # so that the later batches' tools and rewards run during the update
+            overlap.while_busy(watch)
+        overlap.until(order, lambda: order.result, watch)
         watch.lap("scoring", reference_pass)
-        counts = self._counts(collected)
-        if spare_batches:
-            counts["unfiltered_reward"] = mean_where_scored(scored.scores.values)
-            scored, counts["sampling_rounds"] = self._resampled(state, scored, spare_batches, watch)
+        (scored, counts), learner_wait = order.result, sum(watch.seconds.values())
+
+        if not reference_pass:
             rollout = self._rollout([row.trajectory for row in scored.rows], scored.width)
+            if s.rollouts_per_step == 1:
+                reference_pass.append(self.algorithm.reference_pass(state, self.frozen, rollout))
         scores = scored.scores.values[self._own]
         rollout, scores = rollout.without_rows(np.isnan(scores)), np.nan_to_num(scores)
-        if self.settings.has_episodes and "value_head" in state.params:  # a sum by turns would round equal totals apart
-            scores = scored.token_scores(self._own, self.settings.max_new_tokens)
+        if s.has_episodes and "value_head" in state.params:  # a sum by turns would round equal totals apart
+            scores = scored.token_scores(self._own, s.max_new_tokens)
         state, metrics = self.algorithm.train_step(state, self.frozen, rollout, scores, *reference_pass)
-        samples = partial(scored.samples, self.model.tokenizer, self._own, metrics.pop("token_kl", None))
-        return state, StepResult(
-            _logged(metrics, scored.scores) | counts, {"rollout": rollout, "scores": scores}, samples
-        )
+        self._in_flight.release(step)
+        del overlap.orders[step]
+        if self.devices.split:
+            watch.lap("update")
+            learner_wait += overlap.beside(state.step, watch)
 
-    def _collect(self, state: OnlineState, batch: PromptBatch, step: Any, round: int = 0) -> Collected:
-        """A row's key follows from the seed, the step, the round of dynamic sampling and its place in the batch."""
-        key, step = jax.device_get((state.key, step))
-        keys = np.asarray(sampling_keys(key ^ round, step, self._own))
-        return self._task.collect(self._sampler, sampling_weights(state, self.frozen), batch, keys)
+        samples = partial(scored.samples, self.model.tokenizer, self._own, metrics.pop("token_kl", None))
+        watch.lap("update", metrics)
+        logged = _logged(metrics, scored.scores) | counts | self._of_overlap(scored, step, learner_wait, watch)
+        return state, StepResult(logged, {"rollout": rollout, "scores": scores}, samples)
+
+    def _order_batches(self, state: OnlineState, step: int) -> Order:
+        """Step n is sampled by the weights of step n - --max-staleness, or of the first step. Returns this step's."""
+        weights, orders = self._sampler.prepared(sampling_weights(state, self.frozen)), self._overlap.orders
+        if self.settings.samples_across_updates:  # which take over the memory of the trained weights
+            trained = set(map(id, jax.tree.leaves(state.params)))
+            weights = jax.tree.map(lambda x: jnp.copy(x) if id(x) in trained else x, weights)
+        for later in range(step, step + self.settings.max_staleness + 1):
+            if later not in orders:
+                self._overlap.place(Order(later, step, weights))
+        return orders[step]
+
+    def _fill(self, order: Order) -> Steps[tuple[Scored, Record] | None]:
+        """Samples and scores a step's batch. With dynamic sampling, further rounds replace groups of equal scores."""
+        s, counts, scored = self.settings, Record(), None
+
+        def collect(round: int) -> Steps[Collected]:
+            assert order.weights is not None
+            order.phase = "sampling"
+            return self._in_flight.collect(order.step, round, order.weights, order.version)
+
+        for round in range(s.rollouts_per_step):
+            order.collected = yield from collect(round)
+            if s.rollouts_per_step == 1:
+                order.weights = None
+                if order.step >= self.steps:  # it was sampled only so that a longer run can go on from the checkpoint
+                    return None
+            order.phase = "scoring"
+            yield None
+            try:
+                scores = yield from self._task.scoring(order.collected, in_background=s.max_staleness > 0)
+            except UserError:  # a resumed run may need the later rounds, and would not have these weights
+                for later in range(round + 1, s.rollouts_per_step if s.max_staleness else 0):
+                    yield from collect(later)
+                raise
+            found = Scored.of(order.collected, scores, self._own)
+            if scored is None:
+                truncated = self._task.rewards.truncated if self._task.rewards else 0
+                counts |= {"reward_truncated": all_gather_hosts(np.array([truncated])).sum()}
+                counts |= {"bucket": np.int32(found.width)}
+            if s.rollouts_per_step > 1:
+                counts = {"unfiltered_reward": mean_where_scored(scores.values)} | counts
+                counts["sampling_rounds"] = np.int32(round + 1)
+            scored = found if scored is None else scored.refilled(found, self._own, s.responses_per_prompt)
+            if scored.has_signal(s.responses_per_prompt).all():
+                break
+        assert scored is not None
+        return scored, counts
+
+    def _of_overlap(self, scored: Scored, step: int, learner_wait: float, watch: Stopwatch) -> Record:
+        s, figures = self.settings, {"reward_seconds": np.float32(scored.scores.seconds)}
+        if s.has_episodes:
+            figures["tool_seconds"] = all_gather_hosts(np.array([self._overlap.tool_seconds])).max()
+        if s.overlaps or self.devices.split:
+            figures["staleness"] = scored.staleness(step, self._own)
+            figures["learner_wait_seconds"] = np.float32(learner_wait)
+            figures["sampler_wait_seconds"] = np.float32(
+                sum(watch.seconds.values()) - watch.seconds["sampling_seconds"]
+            )
+        if s.overlaps and s.environment:
+            figures["restarted"] = np.float32(self._restarted)
+        self._overlap.tool_seconds = self._restarted = 0
+        return figures
+
+    def _training_prompts(self, draw: Draw) -> tuple[PromptBatch, np.ndarray]:
+        """Later rounds of dynamic sampling have an order of their own, and the first round's width."""
+        s, group, (number, round) = self.settings, self.settings.responses_per_prompt, draw
+        seeds = (s.seed + (round << 32) for round in range(s.rollouts_per_step))
+        rounds = [batch_rows(len(self.tables["train"]), s.batch_size // group, seed, number) for seed in seeds]
+        width = self._width("train", np.concatenate(rounds))
+        return self._prompt_batch("train", rounds[round].repeat(group), number, width), self._keys(number, round)
+
+    def _keys(self, number: int, round: int = 0) -> np.ndarray:
+        """A row's key follows from the seed, its batch's number, the round of dynamic sampling and its place."""
+        with jax.default_device(jax.local_devices()[-1]):  # not one that may be busy with an update
+            return np.asarray(sampling_keys(self._key ^ round, np.int32(number), self._own))
 
     def _rollout(self, trajectories: list[Trajectory], width: int) -> Rollout:
         sizes = width, self.settings.max_new_tokens, self.model.network.vocab_size
         return to_rollout(trajectories, *sizes, self.devices.put)
 
-    def _counts(self, collected: Collected) -> Record:
-        truncated = self._task.rewards.truncated if self._task.rewards else 0
-        counts: Record = {
-            "reward_truncated": all_gather_hosts(np.array([truncated])).sum(),
-            "bucket": np.int32(collected.batch.width),
-        }
-        if collected.episodes:
-            counts["tool_seconds"] = all_gather_hosts(np.array([collected.idle_seconds])).max()
-        return counts
-
-    def _resampled(
-        self, state: OnlineState, scored: Scored, batches: list[PromptBatch], watch: Stopwatch
-    ) -> tuple[Scored, np.integer]:
-        """Dynamic sampling. Returns the number of rounds too."""
-        group, rounds = self.settings.responses_per_prompt, 1
-        while rounds <= len(batches) and not scored.has_signal(group).all():
-            collected = self._collect(state, batches[rounds - 1], state.step, rounds)
-            watch.lap("sampling")
-            scored = scored.refilled(Scored.of(collected, self._task.scores(collected)), self._own, group)
-            watch.lap("scoring")
-            rounds += 1
-        return scored, np.int32(rounds)
-
     def close(self) -> None:
+        self._overlap.close()
         self._task.close()
 
     def tokens(self, line: Record) -> float:
@@ -159,11 +240,12 @@ class OnlineJob(Job):
 
     def evaluate(self, state: OnlineState) -> Metrics:
         """The mean of each reward; or in distillation, the mean KL per response. It always draws the same numbers."""
+        self._overlap.finish_sampling()  # its caches would leave no room
         if self._held_out is None:
             parts = self._evaluated_as_in_training(state)
         else:
             weights, measure = sampling_weights(state, self.frozen), partial(reward_figures, self._task)
-            parts = self._held_out.parts(weights, jax.device_get(state.key), measure, int(state.step), self.steps)
+            parts = self._held_out.parts(weights, self._key, measure, int(state.step), self.steps)
         means: Record = {name: mean_where_scored(x) for name, x in joined(parts).items()}
         return means
 
@@ -174,11 +256,12 @@ class OnlineJob(Job):
             single_pass(len(self.tables["eval"]), self.settings.batch_size // group)
         ):
             batch = self._prompt_batch("eval", rows.repeat(group), number, self._width("eval", rows))
-            collected = self._collect(state, batch._replace(step=int(state.step)), np.int32(number))
+            batch, weights = batch._replace(step=int(state.step)), sampling_weights(state, self.frozen)
+            collected = self._task.collect(self._sampler, weights, batch, self._keys(number))
             if self._task.has_rewards:
                 figures = reward_figures(self._task, collected)
             else:  # without the sampler's entropy, the policy passes over every row
-                rollout = self._rollout(collected.trajectories, collected.batch.width).replace(entropy=None)
+                rollout = self._rollout(collected.trajectories, collected.width).replace(entropy=None)
                 measured = self.algorithm.reference_pass(state, self.frozen, rollout)
                 figures = {"kl_exact": self.devices.all_rows(to_host(measured["kl_exact"]).sum(-1))}
             yield Part(figures, is_real.repeat(group))

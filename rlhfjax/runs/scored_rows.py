@@ -3,15 +3,16 @@
 import json
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from flax.serialization import msgpack_restore, msgpack_serialize
 
 from rlhfjax.data.reading.messages import Messages
-from rlhfjax.parallel.hosts import all_gather_bytes
+from rlhfjax.parallel.hosts import all_gather_bytes, all_gather_hosts
 from rlhfjax.rewards.responses import Scores
 from rlhfjax.runs.job import Record
-from rlhfjax.sampling.trajectories import TokenRecord, Trajectory
-from rlhfjax.tasks.task import Collected
+from rlhfjax.sampling.trajectories import Trajectory
+from rlhfjax.tasks.attempts import Collected
 from rlhfjax.tasks.text import decode_rows, token_ids, token_texts
 
 SAMPLES_LOGGED = 8
@@ -22,18 +23,19 @@ class Row(NamedTuple):
     transcript: Messages | None
     turn_rewards: list[list[Any]]
     """The environment's for all turns but the last, each after the place of its turn's last token."""
+    notes: dict[str, Any]
+    """The rewards', for samples.jsonl."""
 
 
 def _from_all_hosts(rows: dict[int, Row]) -> dict[int, Row]:
     """A transcript travels as JSON, since a model may write numbers and characters that msgpack cannot hold."""
-    fields = {
-        str(place): [list(x.response), [x.prompt, x.prompt_routing, None, *x[3:]], json.dumps(rest)]
-        for place, (x, *rest) in rows.items()
-    }
+    if jax.process_count() == 1:
+        return rows
+    fields = {str(place): [x.as_lists(), json.dumps(rest)] for place, (x, *rest) in rows.items()}
     return {
-        int(place): Row(Trajectory(*others)._replace(response=TokenRecord(*response)), *json.loads(rest))
+        int(place): Row(Trajectory.from_lists(x), *json.loads(rest))
         for data in all_gather_bytes(msgpack_serialize(fields))
-        for place, (response, others, rest) in msgpack_restore(data).items()
+        for place, (x, rest) in msgpack_restore(data).items()
     }
 
 
@@ -45,12 +47,26 @@ class Scored(NamedTuple):
     width: int
 
     @classmethod
-    def of(cls, collected: Collected, scores: Scores) -> "Scored":
-        rows = [Row(trajectory, None, []) for trajectory in collected.trajectories]
-        for i, x in enumerate(collected.episodes):
-            rewards = [[end - 1, reward] for (_, end), reward in zip(x.spans[:-1], x.episode.rewards, strict=False)]
-            rows[i] = Row(rows[i].trajectory, x.transcript(), rewards)
-        return cls(rows, scores, collected.batch.width)
+    def of(cls, collected: Collected, scores: Scores, own: np.ndarray) -> "Scored":
+        """`own` are this host's places in the global batch. Rows that another host has sampled come here."""
+        rows = {}
+        for i, (place, attempt) in enumerate(zip(collected.places.tolist(), collected.attempts, strict=True)):
+            assert attempt.trajectory
+            notes = {name: cells[i] for name, cells in scores.notes.items() if i < len(cells)}
+            rows[place] = Row(attempt.trajectory, None, [], notes)
+            if x := attempt.runner:
+                ends = (end - 1 for _, end in x.spans[:-1])
+                rewards = [[*pair] for pair in zip(ends, x.episode.rewards, strict=False)]
+                rows[place] = rows[place]._replace(transcript=x.transcript(), turn_rewards=rewards)
+        rows |= _from_all_hosts({place: rows[place] for place in rows.keys() - set(own.tolist())})
+        return cls([rows[place] for place in own.tolist()], scores, collected.width)
+
+    def staleness(self, step: int, own: np.ndarray) -> np.floating:
+        """The mean number of steps between a scored token's weights and that step's."""
+        scored = (x.trajectory for x, score in zip(self.rows, self.scores.values[own], strict=True) if score == score)
+        ages = np.concatenate([[], *(step - x.versions[x.response.mask] for x in scored)])
+        total, count = all_gather_hosts(np.array([[ages.sum(), len(ages)]], np.int32)).sum(0)
+        return np.float32(total / count if count else np.nan)
 
     def token_scores(self, own: np.ndarray, max_new_tokens: int) -> np.ndarray:
         """`[B, T]`. A turn's reward lies on its last token, and the rest of the score on the last turn's."""
@@ -69,13 +85,15 @@ class Scored(NamedTuple):
     def refilled(self, other: "Scored", own: np.ndarray, group_size: int) -> "Scored":
         """DAPO's dynamic sampling (Yu et al. 2025): a group whose scores are all equal gives way to one of `other`.
 
-        `own` are this host's places in the global batch. The rewards' notes are dropped.
+        `own` are this host's places in the global batch.
         """
         wanting, offered = np.flatnonzero(~self.has_signal(group_size)), np.flatnonzero(other.has_signal(group_size))
         count, by_group = min(len(wanting), len(offered)), np.full(len(self.scores.values), -1).reshape(-1, group_size)
         by_group[wanting[:count]] = offered[:count, None] * group_size + np.arange(group_size)
         sources, absent = by_group.ravel(), np.full(by_group.size, np.nan, np.float32)
-        moved = _from_all_hosts({place: row for place, row in zip(own, other.rows, strict=True) if place in sources})
+        moved = _from_all_hosts(
+            {place: x for place, x in zip(own.tolist(), other.rows, strict=True) if place in sources}
+        )
 
         def chosen(old: np.ndarray, new: np.ndarray) -> np.ndarray:
             return np.where(sources < 0, old, new[sources])
@@ -83,9 +101,8 @@ class Scored(NamedTuple):
         old, new = self.scores.figures, other.scores.figures
         figures = {name: chosen(old.get(name, absent), new.get(name, absent)) for name in old | new}
         rows = [moved.get(source, row) for source, row in zip(sources[own].tolist(), self.rows, strict=True)]
-        return Scored(
-            rows, Scores(chosen(self.scores.values, other.scores.values), figures), max(self.width, other.width)
-        )
+        values, seconds = chosen(self.scores.values, other.scores.values), self.scores.seconds + other.scores.seconds
+        return Scored(rows, Scores(values, figures, seconds=seconds), max(self.width, other.width))
 
     def samples(self, tokenizer: Any, own: np.ndarray, token_kl: Any) -> list[Record]:
         """The lines of samples.jsonl, for the first of this host's rows."""
@@ -96,8 +113,8 @@ class Scored(NamedTuple):
             sample |= {name: float(x[own[i]]) for name, x in self.scores.figures.items()}
             if rows[i].transcript is not None:
                 sample["episode"] = rows[i].transcript
-            if notes := {name: cells[i] for name, cells in self.scores.notes.items() if i < len(cells)}:
-                sample["notes"] = notes
+            if rows[i].notes:
+                sample["notes"] = rows[i].notes
             if kl is not None:
                 sample["tokens"] = token_texts(tokenizer, *ids[i])
                 sample["kl"] = [round(x, 3) if np.isfinite(x) else None for x in kl[own[i], : len(ids[i][1])].tolist()]

@@ -9,13 +9,7 @@ import numpy as np
 
 from rlhfjax.errors import require
 from rlhfjax.sampling.slots import Capacity
-from rlhfjax.sampling.trajectories import TokenRecord, Trajectory, sparse_kept
-
-
-class Observation(NamedTuple):
-    tokens: list[int]
-    turn_end: int
-    """The length of the response, with these tokens, at which the next turn is cut."""
+from rlhfjax.sampling.trajectories import Observation, TokenRecord, Trajectory, sparse_kept
 
 
 class Responder(Protocol):
@@ -36,6 +30,8 @@ class Request(NamedTuple):
     """The most tokens in the first turn."""
     responder: Responder | None = None
     """Without one, the first turn is the last."""
+    so_far: Trajectory | None = None
+    """A paused one to go on from. Its cache is computed again."""
 
 
 @dataclass(eq=False)
@@ -47,6 +43,9 @@ class Sequence:
     """While it has no slot, the number of the source that holds its cache."""
     source_row: int
     max_new_tokens: int
+    budget: int
+    """How many more tokens it may sample before it is paused."""
+    is_paused: bool = False
     slot: int | None = None
     seat: int = 0
     length: int = 0
@@ -56,7 +55,18 @@ class Sequence:
     prompt_routing: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        self.begin_turn([], self.request.turn_end)
+        self._versions = np.zeros(0, np.int32)
+        if (earlier := self.request.so_far) is None:
+            return self.begin_turn([], self.request.turn_end)
+        assert earlier.paused is not None
+        self.pieces, self.prompt_routing = [earlier.response._replace(kept=None)], earlier.prompt_routing
+        self.kept, self._versions = [] if earlier.response.kept is None else [earlier.response.kept], earlier.versions
+        self.begin_turn(earlier.response.tokens.tolist() + earlier.paused.tokens, earlier.paused.turn_end)
+
+    @property
+    def stop(self) -> int:
+        """The length at which its turn ends, or it is paused."""
+        return min(self.turn_end, self.length + self.budget)
 
     def begin_turn(self, observation: list[int], turn_end: int) -> None:
         start = self.length + len(observation)
@@ -68,11 +78,14 @@ class Sequence:
             self.kept.append(sparse_kept(piece.kept, self.length))
         self.pieces.append(piece._replace(kept=None))
         self.length += len(piece.tokens)
+        self.budget -= len(piece.tokens)
 
     def append_observed(self, count: int, routing: np.ndarray | None) -> None:
-        """The model has read that many tokens of the observation."""
-        blank: TokenRecord = jax.tree.map(lambda x: np.zeros(count, x.dtype), self.pieces[0])
-        self.pieces.append(blank._replace(tokens=np.array(self.unread[:count], blank.tokens.dtype), routing=routing))
+        """The model has read that many tokens. Those from before a pause keep what was recorded of them then."""
+        new = slice(max(len(self._versions) - self.length, 0), count)
+        tokens = np.array(self.unread[new], self.pieces[0].tokens.dtype)
+        blank: TokenRecord = jax.tree.map(lambda x: np.zeros((len(tokens), *x.shape[1:]), x.dtype), self.pieces[0])
+        self.pieces.append(blank._replace(tokens=tokens, routing=None if routing is None else routing[new]))
         self.length += count
         del self.unread[:count]
 
@@ -80,14 +93,21 @@ class Sequence:
         self.pieces = [jax.tree.map(lambda *parts: np.concatenate(parts), *self.pieces)]
         return self.pieces[0]
 
-    def trajectory(self, stops: tuple[int, ...]) -> Trajectory:
+    def trajectory(self, stops: tuple[int, ...], version: int) -> Trajectory:
         response = self.response()._replace(kept=np.concatenate(self.kept) if self.kept else None)
-        return Trajectory(self.request.prompt, self.prompt_routing, response, response.tokens[-1] in stops)
+        return Trajectory(
+            self.request.prompt,
+            self.prompt_routing,
+            response,
+            ended=not self.is_paused and response.tokens[-1] in stops,
+            versions=np.pad(self._versions, (0, self.length - len(self._versions)), constant_values=version),
+            paused=Observation(self.unread, self.turn_end) if self.is_paused else None,
+        )
 
 
 class Lane:
     def __init__(self, sequences: list[Sequence], capacity: Capacity, place_in_shard: int) -> None:
-        self.sequences, self._place_in_shard = sequences, place_in_shard
+        self._place_in_shard = place_in_shard
         self.queue = list(sequences)
         """Those that need a slot, in the order in which they came to."""
         self.slots: list[Sequence | None] = [None] * capacity.slots
@@ -123,6 +143,10 @@ class Lane:
     def release(self, sequence: Sequence) -> None:
         if sequence.slot is not None:
             self.slots[sequence.slot], self._seats.flat[sequence.seat], sequence.slot = None, -1, None
+
+    def pause(self, sequence: Sequence) -> None:
+        sequence.is_paused = True
+        self.release(sequence)
 
     def compact(self, count: int) -> None:
         """The running sequences move to the first of `count` slots. No other can be admitted after that."""

@@ -9,9 +9,8 @@ answer decides that order, and never the shape of a program that a token passes 
 
 import itertools
 import math
-import time
 from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -22,11 +21,13 @@ from jax.sharding import Mesh
 from rlhfjax.core.protocols import Policy
 from rlhfjax.errors import UserError
 from rlhfjax.parallel.hosts import all_gather_hosts, fail_together
+from rlhfjax.parallel.split import copied_to
 from rlhfjax.sampling.lanes import Lane, Request, Sequence
 from rlhfjax.sampling.programs import SlotPrograms
 from rlhfjax.sampling.settings import Sampling, check_fits
 from rlhfjax.sampling.slots import NOWHERE, Capacity, Cursors, SlotFunctions, Slots, Weights
 from rlhfjax.sampling.trajectories import Trajectory, padded_prompts
+from rlhfjax.sampling.waiting import Steps, to_the_end
 
 STEPS_PER_CALL = {"cpu": (8, 2), "gpu": (32, 8), "tpu": (32, 8)}
 """The decode steps between two syncs with the host: usually, and where a request or a tool may be waiting."""
@@ -34,14 +35,6 @@ EXTEND_SHAPES = {"cpu": ((4, 16), (1, 128)), "gpu": ((16, 32), (2, 512)), "tpu":
 """The sequences, and the tokens of each, in one pass over observations: for short ones, and for long ones."""
 MOST_PREFILLS_HELD = 2
 """It bounds their memory when one lane runs ahead of another."""
-HOSTS_WAIT_SECONDS = 0.05
-"""All hosts run each program together, so one whose sequences all wait must not keep the others for long."""
-
-
-class Sampled(NamedTuple):
-    trajectories: list[Trajectory]
-    idle_seconds: float
-    """How long there was nothing to compute, because every unfinished sequence was waiting."""
 
 
 class Sampler:
@@ -52,19 +45,60 @@ class Sampler:
         mesh: Mesh | None = None,
         slots: int | None = None,
         swap_bytes: int = 2**32,
+        *,
+        weights_mesh: Mesh | None = None,
+        pause_after: int | None = None,
+        top_tokens: int = 0,
     ) -> None:
-        """At most `slots` sequences decode at once, on all devices. Waiting ones may fill `swap_bytes` of a host."""
-        self.policy, self.sampling, self.swap_bytes = policy, sampling, swap_bytes
-        self.programs = SlotPrograms(SlotFunctions(policy, sampling, rows_wait=True), mesh)
-        self.slots_per_lane = slots and max(slots // self.programs.lanes, 1)
+        """At most `slots` sequences decode at once, on all devices. Waiting ones may fill `swap_bytes` of a host.
 
-    def sample(self, weights: Weights, requests: list[Request], width: int, group: int = 1) -> Sampled:
+        The weights are given on `weights_mesh`, if that is not `mesh`. See `steps` for `pause_after`.
+        """
+        self.policy, self.sampling, self.swap_bytes, self.pause_after = policy, sampling, swap_bytes, pause_after
+        functions, self._mesh = SlotFunctions(policy, sampling, rows_wait=True, top_tokens=top_tokens), mesh
+        self.programs = SlotPrograms(functions, mesh)
+        self.preparing = self.programs if weights_mesh is None else SlotPrograms(functions, weights_mesh)
+        self._slots_per_lane = slots and max(slots // self.programs.lanes, 1)
+
+    def sample(self, weights: Weights, requests: list[Request], width: int, group: int = 1) -> list[Trajectory]:
         """A trajectory for each of this host's requests. Every host calls it with as many, and with the same sizes.
 
         Prompts are padded to `width`. If each stands in `group` adjacent requests, a lane computes it once.
         """
+        return to_the_end(self.steps(self.prepared(weights), [[*requests]], width, group))
+
+    def prepared(self, weights: Weights) -> Weights:
+        """In the compute type, and on the sampler's devices."""
+        ready = self.preparing.for_decoding(weights)
+        return ready if self.preparing is self.programs or self._mesh is None else copied_to(ready, self._mesh)
+
+    def steps(
+        self,
+        prepared: Weights,
+        batches: list[list[Request | None]],
+        width: int,
+        group: int,
+        version: int = 0,
+        pauses: bool = False,
+    ) -> Steps[list[Trajectory]]:
+        """As `sample`, for batches of one size, with a trajectory for each request that is not None.
+
+        If it `pauses`, a sequence that has sampled `pause_after` tokens comes back unfinished.
+        """
         check_fits(self.policy, self.sampling, width)
-        return _Schedule(self, weights, requests, width, group).run()
+        budget = (pauses and self.pause_after) or self.sampling.max_new_tokens
+        return _Schedule(self, prepared, batches, width, group, budget).steps(version)
+
+    def capacity(self, rows: int, group: int, width: int) -> Capacity:
+        """Of a lane with that many rows of a batch. Paused sequences bring more prompts than a new batch has."""
+        slots = min(self._slots_per_lane or rows, rows)
+        capacity = Capacity.of(2 * rows if self.pause_after else rows, group, slots, width)
+        return capacity._replace(prefilled=min(capacity.prefilled, rows // group))
+
+
+def lane_rows(rows: int, lanes: int, group: int) -> int:
+    """Each lane's share of a batch. Where it cannot be even, they get whole groups, and the last get fewer."""
+    return rows // lanes if rows % lanes == 0 else group * math.ceil(rows / (lanes * group))
 
 
 class _Needs(NamedTuple):
@@ -91,52 +125,68 @@ class _Waiting(NamedTuple):
 
 
 class _Schedule:
-    """One call of `Sampler.sample`."""
+    """One call of `Sampler.steps`."""
 
-    def __init__(self, sampler: Sampler, weights: Weights, requests: list[Request], width: int, group: int) -> None:
-        self.sampler, self.programs, self.width = sampler, sampler.programs, width
-        rows, longest = len(requests) // len(self.programs.own_lanes), sampler.sampling.max_new_tokens
+    def __init__(
+        self,
+        sampler: Sampler,
+        weights: Weights,
+        batches: list[list[Request | None]],
+        width: int,
+        group: int,
+        budget: int,
+    ) -> None:
+        self.sampler, self.programs, self.weights, self.width = sampler, sampler.programs, weights, width
+        rows, longest = lane_rows(len(batches[0]), len(self.programs.own_lanes), group), sampler.sampling.max_new_tokens
         group, self.stops = math.gcd(group, rows), sampler.sampling.stops(sampler.policy)
-        differs = any(x.prompt != requests[i - i % group].prompt for i, x in enumerate(requests))
-        any_differs, has_turns = _of_hosts([differs, any(x.responder for x in requests)]).any(0)
-        self.group = 1 if any_differs else group
-        capacity = Capacity.of(rows, self.group, sampler.slots_per_lane, width)
-        self.capacity = capacity._replace(prefilled=min(capacity.prefilled, rows // self.group))
+        requests = {(number, i): x for number, batch in enumerate(batches) for i, x in enumerate(batch) if x}
+        prompts = {(number, i // group): x.prompt for (number, i), x in requests.items()}
+        differs = any(x.prompt != prompts[number, i // group] for (number, i), x in requests.items())
+        any_differs, has_turns = _of_hosts([differs, any(x.responder for x in requests.values())]).any(0)
+        group = 1 if any_differs else group
+        capacity = self.capacity = sampler.capacity(rows, group, width)
 
-        def lane(own: list[Request], number: int) -> Lane:
-            prompts = [i // self.group for i in range(rows)]
-            sequences = [
-                Sequence(x, n, *divmod(n, self.capacity.prefilled), longest) for x, n in zip(own, prompts, strict=True)
-            ]
-            return Lane(sequences, self.capacity, number % self.programs.lanes_per_shard)
-
-        self.lanes = [lane(requests[i * rows :][:rows], number) for i, number in enumerate(self.programs.own_lanes)]
+        self.sequences: list[Sequence] = []
+        queues: list[list[Sequence]] = [[] for _ in self.programs.own_lanes]
+        numbered: list[dict[tuple[int, int], int]] = [{} for _ in queues]
+        for (number, i), request in requests.items():
+            prompt = numbered[i // rows].setdefault((number, i // group), len(numbered[i // rows]))
+            self.sequences.append(Sequence(request, prompt, *divmod(prompt, capacity.prefilled), longest, budget))
+            queues[i // rows].append(self.sequences[-1])
+        places = (number % self.programs.lanes_per_shard for number in self.programs.own_lanes)
+        self.lanes = [Lane(queue, capacity, place) for queue, place in zip(queues, places, strict=True)]
         self.prefills: dict[int, Slots] = {}
         self.swapped: dict[int, Slots] = {}
-        self.swap_numbers = itertools.count(rows)  # after those of the prefills
+        self.swap_numbers = itertools.count(rows * len(batches))  # after those of the prefills
         self.waiting: dict[Sequence, _Waiting] = {}
-        self.decodes, self.bytes_per_swap, self.idle_seconds = 0, 0, 0.0
+        self.decodes, self.bytes_per_swap = 0, 0
         self.error: Exception | None = None
 
         platform = self.programs.platform
-        self.steps = STEPS_PER_CALL[platform][bool(has_turns or capacity.slots < rows)]
+        self.steps_per_call = STEPS_PER_CALL[platform][bool(has_turns or capacity.slots < rows or sampler.pause_after)]
         self.extend_shapes = [(min(n, capacity.slots), min(size, longest)) for n, size in EXTEND_SHAPES[platform]]
         # Another number of slots rounds differently, and with tools the clock would decide when to change it.
         self.smaller_counts = [] if has_turns else capacity.slot_counts(longest)[1:]
-        self.weights = self.programs.for_decoding(weights)
+        self.no_key = np.zeros(jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0))).shape, np.uint32)
         lanes = np.zeros(len(self.lanes), np.int32)
         empty, _ = self.programs.empty(self.weights, None, lanes, capacity=self.capacity, width=width)
         self.slots = _moved(empty, "device")  # committed, as after a swap, or every program would compile twice
 
-    def run(self) -> Sampled:
+    def steps(self, version: int) -> Steps[list[Trajectory]]:
         try:
-            while self._act(_Needs(*_of_hosts(self._needs()).T)):
+            while True:
+                needs = _Needs(*_of_hosts(self._needs()).T)
+                if self._act(needs):
+                    yield None
+                elif needs.waiting.any():
+                    yield [x.answer for x in self.waiting.values()]
+                else:
+                    return [x.trajectory(self.stops, version) for x in self.sequences]
                 with self._deferring_errors():
                     self._take_answers()
         finally:
             for waiting in self.waiting.values():
                 waiting.answer.cancel()
-        return Sampled([x.trajectory(self.stops) for lane in self.lanes for x in lane.sequences], self.idle_seconds)
 
     def _needs(self) -> _Needs:
         running = [x for lane in self.lanes for x in lane.running]
@@ -154,7 +204,7 @@ class _Schedule:
         )
 
     def _act(self, needs: _Needs) -> bool:
-        """Returns whether there was anything left to do."""
+        """Returns whether there was anything to compute."""
         fitting = [n for n in self.smaller_counts if needs.running.max() <= n < len(self.lanes[0].slots)]
         if needs.has_failed.any():
             with fail_together():
@@ -170,8 +220,6 @@ class _Schedule:
             self._compact(fitting[-1])
         elif needs.decode.any():
             self._decode()
-        elif needs.waiting.any():
-            self._wait()
         else:
             return False
         return True
@@ -214,12 +262,13 @@ class _Schedule:
         """For all lanes at once, when the first of them needs it."""
         if number not in self.prefills:
             count, members = self.capacity.prefilled, [[x for x in y.queue if x.source == number] for y in self.lanes]
-            prompts = [own[min(i * self.group, len(own) - 1)].request.prompt for own in members for i in range(count)]
+            by_row = [{x.source_row: x.request.prompt for x in own} for own in members]
+            prompts = [own.get(row, [0]) for own in by_row for row in range(count)]
             self.prefills[number], routing = self.programs.prefill(
                 self.weights, None, padded_prompts(prompts, self.width)
             )
             for i, own in enumerate(members if routing is not None else ()):
-                for sequence in own:
+                for sequence in (x for x in own if x.prompt_routing is None):
                     sequence.prompt_routing = routing[i * count + sequence.source_row, -len(sequence.request.prompt) :]
         return self.prefills[number]
 
@@ -264,18 +313,19 @@ class _Schedule:
 
     def _decode(self) -> None:
         in_slots = [(lane, x if self._can_decode(x) else None) for lane in self.lanes for x in lane.slots]
-        any_key = self.lanes[0].sequences[0].request.key
         cursors = Cursors(
-            np.stack([x.request.key if x else any_key for _, x in in_slots]),
-            *np.array([(x.length, x.turn_end) if x else (0, 0) for _, x in in_slots], np.int32).T,
+            np.stack([x.request.key if x else self.no_key for _, x in in_slots]),
+            *np.array([(x.length, x.stop) if x else (0, 0) for _, x in in_slots], np.int32).T,
         )
-        self.slots, record = self.programs.decode(self.weights, self.slots, cursors, steps=self.steps)
+        self.slots, record = self.programs.decode(self.weights, self.slots, cursors, steps=self.steps_per_call)
         self.decodes += 1
         for slot, ((lane, sequence), count) in enumerate(zip(in_slots, record.mask.sum(1), strict=True)):
             if sequence:
                 sequence.append_sampled(type(record)(*(None if x is None else x[slot, :count] for x in record)))
                 if sequence.length == sequence.turn_end or record.tokens[slot, count - 1] in self.stops:
                     self._end_turn(lane, sequence)
+                elif not sequence.budget:
+                    lane.pause(sequence)
 
     def _end_turn(self, lane: Lane, sequence: Sequence) -> None:
         if sequence.request.responder is None:
@@ -290,14 +340,12 @@ class _Schedule:
             answer, lane, _ = self.waiting.pop(sequence)
             if observation := sequence.request.responder.observe(answer.result()):
                 sequence.begin_turn(*observation)
-                lane.queue += [sequence] if sequence.slot is None else []
+                if not sequence.budget:
+                    lane.pause(sequence)
+                elif sequence.slot is None:
+                    lane.queue.append(sequence)
             else:
                 lane.release(sequence)
-
-    def _wait(self) -> None:
-        began, answers = time.perf_counter(), [x.answer for x in self.waiting.values()]
-        wait(answers, None if jax.process_count() == 1 else HOSTS_WAIT_SECONDS, FIRST_COMPLETED)
-        self.idle_seconds += time.perf_counter() - began
 
     @contextmanager
     def _deferring_errors(self) -> Iterator[None]:

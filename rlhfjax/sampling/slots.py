@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from rlhfjax.core.protocols import Cache, CachedModel, Params, Policy
-from rlhfjax.core.sampling import draw_tokens, policy_logits, truncate
+from rlhfjax.core.sampling import draw_tokens, log_partition, policy_logits, truncate
 from rlhfjax.core.values import head_values
 from rlhfjax.parallel.sharding import platform
 from rlhfjax.parallel.shards import any_while_decoding
@@ -107,6 +107,8 @@ class SlotFunctions:
     sampling: Sampling
     rows_wait: bool = False
     """Whether a slot that has sat still may go on."""
+    top_tokens: int = 0
+    """How many of the likeliest tokens are recorded at each place."""
 
     @cached_property
     def model(self) -> CachedModel:
@@ -132,12 +134,12 @@ class SlotFunctions:
     def step(self, weights: Weights, slots: Slots, cursors: Cursors) -> tuple[Slots, Cursors, TokenRecord]:
         """Each active slot draws one token, and reads it."""
         is_active, logits = cursors.is_active, self.policy.logits(weights.model, slots.hidden)
-        tokens, logprobs, entropy, kept = self._draw(cursors.keys, cursors.lengths, logits)
+        tokens, logprobs, entropy, kept, *top = self._draw(cursors.keys, cursors.lengths, logits)
         values = None if weights.value_head is None else head_values(weights.value_head, slots.hidden)
         slots, routing = self.extend(weights, slots, tokens[:, None], is_active.astype(int))
         ends = jnp.where(is_stop(self.policy, self.sampling, tokens), 0, cursors.ends)
         record = TokenRecord(
-            tokens, is_active, logprobs, entropy, values, kept, jax.tree.map(lambda x: x[:, 0], routing)
+            tokens, is_active, logprobs, entropy, values, kept, jax.tree.map(lambda x: x[:, 0], routing), *top
         )
         return slots, Cursors(cursors.keys, cursors.lengths + is_active, ends), record
 
@@ -180,7 +182,11 @@ class SlotFunctions:
                     jnp.where(allowed, logits, -jnp.inf),
                     jnp.packbits(jnp.pad(allowed, (0, -len(allowed) % 32))),
                 )
-            return *draw_tokens(jax.random.fold_in(key, place), logits), kept
+            drawn = *draw_tokens(jax.random.fold_in(key, place), logits), kept
+            if not self.top_tokens:
+                return drawn
+            top_logits, top_tokens = jax.lax.top_k(logits, min(self.top_tokens, len(logits)))
+            return *drawn, top_tokens, top_logits - log_partition(logits)
 
         at_once = _largest_divisor(len(logits), ROWS_DRAWN_AT_ONCE)
         if is_gpu or at_once == len(logits) or at_once < ROWS_DRAWN_AT_ONCE // 4:

@@ -45,6 +45,15 @@ class TokenRecord(NamedTuple):
     """`[..., V / 8]`, the tokens that top-k and top-p allowed, one bit each; None without them."""
     routing: Any
     """`[..., layers * chosen]`, its experts, even in an observation; None without experts."""
+    top_tokens: Any = None
+    """`[..., K]`, the likeliest ones where it was drawn; None unless they were asked for."""
+    top_logprobs: Any = None
+
+
+class Observation(NamedTuple):
+    tokens: list[int]
+    turn_end: int
+    """The length of the response, with these tokens, at which the next turn is cut."""
 
 
 class Trajectory(NamedTuple):
@@ -58,6 +67,19 @@ class Trajectory(NamedTuple):
     """By itself, and not at a limit."""
     limit: int | None = None
     """Its own, if not `max_new_tokens`."""
+    versions: Any = None
+    """For each token, that of the weights which sampled or first read it."""
+    paused: Observation | None = None
+    """If it is not finished: what it has yet to read, before it samples on."""
+
+    def as_lists(self) -> list[Any]:
+        """For msgpack."""
+        return [list(x) if isinstance(x, tuple) else x for x in self]
+
+    @classmethod
+    def from_lists(cls, fields: list[Any]) -> Self:
+        x = cls(*fields)
+        return x._replace(response=TokenRecord(*x.response), paused=x.paused and Observation(*x.paused))
 
 
 class Responses(struct.PyTreeNode):
@@ -78,6 +100,8 @@ class Responses(struct.PyTreeNode):
     kept: Any = None
     routing: Any = None
     """Of the prompt too, so `[B, P + T, layers * chosen]`."""
+    top_tokens: Any = None
+    top_logprobs: Any = None
 
 
 def sparse_kept(kept: np.ndarray, first_token: int) -> np.ndarray:

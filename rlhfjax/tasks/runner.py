@@ -1,5 +1,7 @@
 """Between the sampler's tokens and an episode's messages: a turn is decoded and answered, and the answer encoded."""
 
+import json
+from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -115,3 +117,14 @@ class EpisodeRunner:
         """The messages, with the environment's reward on each of the model's turns that earned one."""
         rewards = iter(self.episode.rewards)
         return [m | {"reward": x} if m["role"] == "assistant" and (x := next(rewards)) else m for m in self.messages]
+
+    def record(self) -> str:
+        """All that `restore` needs, as JSON. It has nothing of an environment's own state."""
+        of_episode = {name: getattr(self.episode, name) for name in ("rewards", "counts", "is_rewarded", "failure")}
+        own = {name: getattr(self, name) for name in ("prompt", "spans", "turn_start", "messages", "before_call")}
+        return json.dumps([self.source.content, own, of_episode])
+
+    def restore(self, record: str, tokens: list[int]) -> None:
+        content, own, of_episode = json.loads(record)
+        vars(self).update(own, source=self.source._replace(content=content), tokens=tokens)
+        vars(self.episode).update(of_episode, counts=Counter(of_episode["counts"]))

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rlhfjax.core import corrections
 from rlhfjax.core.aggregation import Aggregation, aggregate_loss
 from rlhfjax.core.groups import apply_group_advantages
 from rlhfjax.core.loss_functions import LossFunction, PolicyBatch, apply_loss, policy_loss_function, usual_aggregation
@@ -49,6 +50,9 @@ def audit_policy_gradient(
     aggregation: Aggregation | None = None,
     staleness: float = 0.0,
     *,
+    importance_cap: float | None = None,
+    ratio_mask: tuple[float, float] | None = None,
+    score_centering: bool = False,
     vocab_size: int = 3,
     length: int = 3,
     seed: int = 0,
@@ -65,6 +69,9 @@ def audit_policy_gradient(
         group_size: the responses in a group.
         aggregation: as `--loss-aggregation`. "constant" divides by `length`.
         staleness: the scale of normal noise between the sampler's logits and the policy's. 0 is on-policy.
+        importance_cap: as `--importance-cap`.
+        ratio_mask: as `--ratio-mask`.
+        score_centering: as `--score-centering`, with the expectation over the whole vocabulary.
         vocab_size: the kinds of token, EOS among them.
         length: the most tokens in a sequence.
         seed: chooses the policy, the sampler and the rewards.
@@ -79,6 +86,7 @@ def audit_policy_gradient(
     logits, noise = random.normal(size=(2, *language.shape))
     rewards, sampler_logits = random.normal(size=len(language.mask)), logits + staleness * noise
     function, how = policy_loss_function(loss, **loss_settings), aggregation or usual_aggregation(loss)
+    correction = corrections.Correction(importance_cap, ratio_mask, score_centering)
 
     def gradient(members: jax.Array) -> jax.Array:
         mask, old = jnp.asarray(language.mask)[members], language.logprobs(sampler_logits)[members]
@@ -87,7 +95,13 @@ def audit_policy_gradient(
 
         def group_loss(trained: jax.Array) -> jax.Array:
             new, reference = (language.logprobs(table)[members] for table in (trained, logits))
-            losses, _ = apply_loss(function, PolicyBatch(new, old, reference, per_token, mask))
+            batch = PolicyBatch(new, reference if correction.is_wanted else old, reference, per_token, mask)
+            losses, _ = apply_loss(function, batch)
+            if correction.is_wanted:
+                losses *= corrections.masked_importance_weights(reference, old, **correction.bounds)
+            if score_centering:
+                both = (language.at_prefixes(jax.nn.log_softmax(x))[members] for x in (trained, sampler_logits))
+                losses += per_token * corrections.score_centering(*both, **correction.bounds, mask=mask)
             return aggregate_loss(losses, mask, aggregation=how, max_length=length)[0]
 
         return -jax.grad(group_loss)(logits)

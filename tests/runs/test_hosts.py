@@ -51,7 +51,11 @@ def alone(tiny_model, judge, tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(jax, "device_count", lambda: 1)
             train(
-                algorithm, tiny_model, judge, out := tmp_path_factory.mktemp(algorithm), 2 if algorithm == "dapo" else 3
+                algorithm,
+                tiny_model,
+                judge,
+                out := tmp_path_factory.mktemp(algorithm),
+                {"dapo": 2, "overlap": 4}.get(algorithm, 3),
             )
         return out
 
@@ -86,7 +90,7 @@ def test_two_processes_save_resume_and_match_one_device(algorithm, layout, two_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["episodes", "dapo"])
+@pytest.mark.parametrize("algorithm", ["episodes", "dapo", "overlap"])
 def test_two_processes_with_few_slots_play_the_episodes_of_one_device(algorithm, two_processes, alone):
     assert_same_run(two_processes[0] / f"{algorithm}-mesh", alone(algorithm), has_baseline=True)
     lines = read_jsonl(alone(algorithm) / "metrics.jsonl")

@@ -12,6 +12,8 @@ import jax
 from rlhfjax import training
 from rlhfjax.errors import UserError
 from rlhfjax.parallel import hosts
+from tests.runs import overlapping
+from tests.runs.overlapping import RAGGED, Counting, late
 
 ROWS = [{"prompt": "The film" + " is" * (i % 4), "completion": " a" * (i % 3), "label": i % 2 == 0} for i in range(11)]
 LAYOUTS = {"pmap": None, "mesh": "fsdp=2,tensor=2"}
@@ -39,6 +41,10 @@ def train(algorithm, model, judge, out, steps, **settings):
     settings |= {"optimizer": "sgd", "learning_rate": 0.1, "eval_data": data if steps == 3 else None}
     if algorithm == "kto":
         return training.train_kto(training.KTOSettings(**settings))
+    if algorithm == "overlap":  # a step takes groups from any host, for a classifier and a function to score
+        options = RAGGED | {"environment": Counting, "max_turn_tokens": 6, "reward": [judge, late], "top_k": 50}
+        rows = {"data": overlapping.ROWS, "eval_data": None}
+        return training.train_grpo(training.GRPOSettings(**options | settings | rows))
     options = {"reward": judge, "max_new_tokens": 5, "ppo_epochs": 2, "shortest_limit": 2, "top_k": 50}
     if algorithm in ("episodes", "dapo"):
         options = {"environment": Echo, "max_new_tokens": 12, "max_turn_tokens": 2, "ppo_epochs": 1}
@@ -58,6 +64,10 @@ def main(number, port, model, judge, folder):
             for steps in (1, 3):
                 train(algorithm, model, judge, Path(folder) / f"{algorithm}-{layout}", steps, mesh=mesh, **joining)
     train("episodes", model, judge, Path(folder) / "episodes-mesh", 3, mesh=LAYOUTS["mesh"], rollout_slots=2, **joining)
+    for steps in (2, 4):
+        train(
+            "overlap", model, judge, Path(folder) / "overlap-mesh", steps, mesh="fsdp=2", sampler_devices=2, **joining
+        )
     # Here one shard of the rows spans both hosts.
     train("dapo", model, judge, Path(folder) / "dapo-mesh", 2, mesh="tensor=4", rollout_slots=4, **joining)
 

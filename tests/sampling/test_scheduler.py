@@ -51,9 +51,7 @@ def short_reads(monkeypatch):
 
 def episodes(policy, params, slots=None, mesh=None, tools=None, **options):
     requests = list(map(Request, PROMPTS, KEYS, [3] * ROWS, tools or [Tool()] * ROWS))
-    return (
-        Sampler(policy, SAMPLING, mesh, slots, **options).sample(Weights(params), requests, WIDTH, GROUP).trajectories
-    )
+    return Sampler(policy, SAMPLING, mesh, slots, **options).sample(Weights(params), requests, WIDTH, GROUP)
 
 
 @cache
@@ -154,7 +152,7 @@ def test_single_responses_are_those_of_generate_and_each_prompt_is_computed_once
     prefill = sampler.programs.prefill
     sampler.programs.prefill = lambda *given: prefilled.append(len(given[2].tokens)) or prefill(*given)
     with as_for_long_rows():
-        found = sampler.sample(Weights(params), list(map(Request, PROMPTS, KEYS, limits)), WIDTH, GROUP).trajectories
+        found = sampler.sample(Weights(params), list(map(Request, PROMPTS, KEYS, limits)), WIDTH, GROUP)
     rollout = to_rollout(found, WIDTH, T, policy.vocab_size)
     expected = generate(policy, params, KEYS, padded_prompts(PROMPTS, WIDTH).replace(limits=limits), sampling)
     for name in ("tokens", "lengths", "ended", "mask", "kept"):
@@ -171,7 +169,7 @@ def test_a_trajectory_is_sized_by_its_tokens():
 def test_with_top_k_it_holds_only_the_ids_in_play():
     policy, params = windowed_llama()
     requests = list(map(Request, PROMPTS, KEYS, [3] * ROWS, [Tool()] * ROWS))
-    found = Sampler(policy, Sampling(max_new_tokens=T, top_k=2)).sample(Weights(params), requests, WIDTH).trajectories
+    found = Sampler(policy, Sampling(max_new_tokens=T, top_k=2)).sample(Weights(params), requests, WIDTH)
     assert all(len(x.response.kept) <= 2 * x.response.mask.sum() for x in found)
     rollout = to_rollout(found, WIDTH, T, policy.vocab_size)
     allowed = np.unpackbits(np.asarray(rollout.kept), -1)

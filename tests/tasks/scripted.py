@@ -7,7 +7,6 @@ from datasets import Dataset
 
 from rlhfjax.data.reading.columns import DataOptions
 from rlhfjax.data.tokenizing.table import prepare
-from rlhfjax.sampling.scheduler import Sampled
 from rlhfjax.sampling.settings import Sampling
 from rlhfjax.sampling.trajectories import Trajectory
 from rlhfjax.tasks.options import TaskOptions
@@ -28,11 +27,13 @@ class Script:
     def own_rows(self, count):
         return np.arange(count)
 
-    def all_rows(self, rows):
-        return rows
+    def prepared(self, weights):
+        return weights
 
-    def sample(self, weights, requests, width, group):
+    def steps(self, weights, batches, *_):
         """All rows take their turns together."""
+        [requests] = batches
+        yield None
         tokens, replies, going_on = [[] for _ in requests], list(map(iter, self._replies)), range(len(requests))
         while going_on:
             for row in going_on:
@@ -43,7 +44,7 @@ class Script:
             for row in going_on:
                 tokens[row] += observations[row].tokens
         responses = (SimpleNamespace(tokens=np.array(own)) for own in tokens)
-        return Sampled([Trajectory(x.prompt, None, y, True) for x, y in zip(requests, responses, strict=True)], 0.0)
+        return [Trajectory(x.prompt, None, y, True) for x, y in zip(requests, responses, strict=True)]
 
 
 def scripted(replies, rows=({"prompt": "It"},), max_new_tokens=64, positions=4096, **options):

@@ -230,4 +230,4 @@ def test_prompts_that_reset_lengthens_get_one_of_a_few_widths(added, options, wi
         with pytest.raises(UserError, match=width):
             play()
     else:
-        assert play().batch.width == width
+        assert play().width == width

@@ -74,7 +74,8 @@ def self_attention(
 
     def of_rows(*arrays: jax.Array) -> tuple[jax.Array, None]:
         mask = jnp.arange(arrays[0].shape[1]) < arrays[3][:, None]
-        return of_grid(*(x.swapaxes(1, 2) for x in arrays[:3]), mask).swapaxes(1, 2), None
+        queries, keys, values = (x.swapaxes(1, 2) for x in arrays[:3])
+        return of_grid(queries, keys, values, mask).swapaxes(1, 2), None
 
     method: Callable[..., jax.Array]
     if is_packed and _is_blockwise(width):
@@ -87,7 +88,7 @@ def self_attention(
     elif is_packed and platform() != "cpu" and rows > 2 * rows_at_once(layout):
         method = partial(by_rows, of_rows)
     else:
-        grids = [on_grid(x, layout) for x in (queries, keys, values)]
+        grids = on_grid(queries, layout), on_grid(keys, layout), on_grid(values, layout)
         if has_splash:
             return off_grid(on_own_heads(of_grid, key_heads)(*grids, layout.mask), layout)
         return checkpoint_name(off_grid(of_grid(*grids, layout.mask), layout), KEPT_BY_REMAT)

@@ -59,7 +59,11 @@ def full_pass_error(head_size: int, dtype: Any, *, causal: bool, window: int | N
     mask = (columns >= np.array([[0], [0], [60], [60], [60], [71]])) & (
         columns < np.array([[255], [80], [100], [73], [150], [90]])
     )
-    layout = Layout.packed(jnp.asarray(mask), 416, PROMPT * jnp.array([0, 1, 0, 1, 1, 0])) if causal else Layout(mask)
+    layout = (
+        Layout.packed(jnp.asarray(mask), 416, PROMPT * jnp.array([0, 1, 0, 1, 1, 0]))
+        if causal
+        else Layout(jnp.asarray(mask))
+    )
     is_real = (layout.copies() > 0)[:, None]
 
     def plain(*arrays: jax.Array) -> jax.Array:

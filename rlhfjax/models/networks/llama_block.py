@@ -177,7 +177,8 @@ class Block(nn.Module):
     def _linears(self, x: jax.Array, **features: int) -> list[jax.Array]:
         """Several of one input. For decoding, their kernels may have been joined into one product."""
         products: Any = [None] * len(features)
-        if (joined := self.get_variable("params", joined_name(features))) is not None:
+        joined: Any = self.get_variable("params", joined_name(features))
+        if joined is not None:
             # The barriers keep XLA from joining an adapter to it for each token, and from finishing it for each reader.
             whole = jax.lax.optimization_barrier(jax.lax.optimization_barrier(x) @ joined["kernel"])
             products = jnp.split(whole, np.cumsum([*features.values()])[:-1], -1)

@@ -108,11 +108,13 @@ def stack_weights(network: nn.Module, stack: Stack, block: nn.Module, *inputs: A
 
 def _unrolled(section: Section, layer: Callable[..., Any], x: jax.Array, inputs: dict[str, Any]) -> Any:
     traced_once, outputs = {stack.name: jax.jit(partial(layer, stack)) for stack in section.stacks}, {}
-    for number, stack in sorted((number, stack) for stack in section.stacks for number in stack.layers):
+    for number, stack in sorted((number, own) for own in section.stacks for number in own.layers):
         leaves, structure = jax.tree.flatten(inputs[stack.name], _is_list)
         if stacked := {i: y for i, y in enumerate(leaves) if not _is_list(y)}:
             x, stacked = jax.lax.optimization_barrier((x, stacked))  # or XLA would cut them all up ahead of the loop
-        own = structure.unflatten(stacked.get(i, y)[stack.layers.index(number)] for i, y in enumerate(leaves))
+        own = jax.tree.unflatten(
+            structure, (stacked.get(i, y)[stack.layers.index(number)] for i, y in enumerate(leaves))
+        )
         x, outputs[number] = traced_once[stack.name](x, own)
     return x, outputs
 

@@ -1,0 +1,41 @@
+"""Work that can wait for the background without holding up other work. All hosts take the same steps, on one thread."""
+
+from collections.abc import Generator, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from rlhfjax.parallel.hosts import all_gather_hosts
+
+Result = TypeVar("Result")
+Steps = Generator[list[Future[Any]] | None, None, Result]
+"""It yields None when it has done something. When no host can do anything, it yields what this one waits for."""
+POLLING_SECONDS = 0.05
+"""All hosts run each program together, so one that waits must not keep the others for long."""
+
+
+def on_all_hosts(holds: bool) -> bool:
+    return bool(all_gather_hosts(np.array([holds])).all())
+
+
+def until_done(futures: list[Future[Any]]) -> Steps[None]:
+    while not on_all_hosts(all(future.done() for future in futures)):
+        yield [future for future in futures if not future.done()]
+
+
+def wait_for_any(futures: Iterable[Future[Any]], polls: bool = False) -> None:
+    wait(futures, POLLING_SECONDS if polls or jax.process_count() > 1 else None, FIRST_COMPLETED)
+
+
+def to_the_end(steps: Steps[Result]) -> Result:
+    try:
+        while True:
+            if (futures := next(steps)) is not None:
+                wait_for_any(futures)
+    except StopIteration as end:
+        result: Result = end.value
+        return result
+    finally:
+        steps.close()

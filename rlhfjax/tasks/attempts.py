@@ -1,0 +1,64 @@
+"""One response or episode from its prompt to its score, which may span several rounds of sampling, and a restart."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlhfjax.data.tokenizing.prompts import PromptSource
+from rlhfjax.sampling import Request, Trajectory
+from rlhfjax.tasks.runner import EpisodeRunner
+
+
+@dataclass(eq=False)
+class Attempt:
+    prompt: list[int]
+    """As the data has it. A `runner` has it with whatever its environment added."""
+    source: PromptSource
+    columns: dict[str, Any]
+    key: np.ndarray
+    limit: int | None
+    """Its longest response, if not the sampler's."""
+    runner: EpisodeRunner | None = None
+    trajectory: Trajectory | None = None
+    """As far as its latest round of sampling came."""
+    record: str | None = None
+    """The runner's, at that same point."""
+
+    @property
+    def is_finished(self) -> bool:
+        return self.trajectory is not None and self.trajectory.paused is None
+
+    def request(self, max_new_tokens: int) -> Request:
+        if self.runner is None:
+            return Request(self.prompt, self.key, self.limit or max_new_tokens, so_far=self.trajectory)
+        return Request(self.runner.prompt, self.key, self.runner.turn_end, self.runner, self.trajectory)
+
+    def reach(self, trajectory: Trajectory) -> None:
+        ended = bool(trajectory.ended and not (self.runner and self.runner.is_truncated))
+        self.trajectory = trajectory._replace(ended=ended, limit=self.limit)
+        self.record = self.runner.record() if self.runner else None
+
+
+class Collected(NamedTuple):
+    """A batch whose attempts are all finished."""
+
+    attempts: list[Attempt]
+    """Those that this host has sampled."""
+    places: np.ndarray
+    """Theirs in the global batch."""
+    table_rows: np.ndarray
+    """Of the global batch. Responses to one prompt have the same."""
+    width: int
+    """What the prompts are padded to."""
+    step: int
+    total_steps: int
+
+    @property
+    def trajectories(self) -> list[Trajectory]:
+        return [x.trajectory for x in self.attempts if x.trajectory]
+
+    @property
+    def episodes(self) -> list[EpisodeRunner]:
+        """Empty without tools or an environment."""
+        return [x.runner for x in self.attempts if x.runner]
