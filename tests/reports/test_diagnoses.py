@@ -188,3 +188,21 @@ def test_trackers_get_every_step_across_a_resume(run_ppo, tmp_path, monkeypatch)
     logs = list((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
     assert len({log.name for log in logs}) == 1
     assert all(b"kl_exact" in log.read_bytes() for log in logs)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "settings", "words"),
+    [
+        ({"step": 8, "scoring": 6, "reward": 6}, {}, "With --max-staleness 3"),
+        ({"step": 8, "scoring": 0, "reward": 0, "tool": 5}, {}, "With --max-staleness 2"),
+        ({"step": 8, "scoring": 6, "reward": 0.1}, {}, None),  # a classifier needs the devices
+        ({"step": 8, "scoring": 0.1, "reward": 16}, {"max_staleness": 2}, None),
+        ({"step": 0.8, "scoring": 0.7, "reward": 0.7}, {}, None),
+        ({"step": 8, "learner_wait": 5, "sampler_wait": 0}, {"max_staleness": 1, "sampler_devices": 2}, "more --sam"),
+        ({"step": 8, "learner_wait": 0, "sampler_wait": 5}, {"max_staleness": 1, "sampler_devices": 2}, "fewer --sam"),
+        ({"step": 8, "learner_wait": 1, "sampler_wait": 0}, {"max_staleness": 1, "sampler_devices": 2}, None),
+    ],
+)
+def test_a_run_that_waits_is_told_what_would_be_faster(seconds, settings, words):
+    lines = [{"step": step} | {f"{name}_seconds": x for name, x in seconds.items()} for step in range(5)]
+    assert [words in x.advice for x in diagnose(lines, settings)] == [True] * bool(words)

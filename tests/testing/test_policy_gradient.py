@@ -14,6 +14,7 @@ from pytest import approx
 from rlhfjax.algorithms import GRPOConfig, make_grpo
 from rlhfjax.errors import UserError
 from rlhfjax.models import Prompts
+from rlhfjax.recipes.online import STALE_CAP
 from rlhfjax.testing import audit_policy_gradient, policy_gradient
 from tests.tabular import language_policy
 from tests.tiny import recording
@@ -79,3 +80,23 @@ def test_it_agrees_with_sampling_through_the_real_step(loss, advantages, aggrega
 def test_the_table_in_the_docs_is_the_oracles():
     root = Path(__file__).parents[2]
     assert runpy.run_path(str(root / "scripts/recipe_table.py"))["table"]() in (root / "docs/estimators.md").read_text()
+
+
+@pytest.mark.slow
+def test_the_defaults_row_in_the_table_of_corrections_is_the_oracles():
+    root = Path(__file__).parents[2]
+    row = runpy.run_path(str(root / "scripts/staleness_table.py"))["row"](f"`--importance-cap {STALE_CAP:g}`")
+    assert row in (root / "docs/estimators.md").read_text()
+
+
+def test_whole_importance_weights_leave_no_bias_where_a_response_is_one_token():
+    options = {"advantages": "rloo", "aggregation": "constant", "group_size": 2, "length": 1, "staleness": 1.0}
+    assert audit_policy_gradient(**options, importance_cap=float("inf")).gradient_bias < 1e-9
+    assert audit_policy_gradient(**options).gradient_bias > 0.1
+
+
+def test_with_score_centering_a_constant_advantage_moves_nothing():
+    options = {"advantages": lambda scores, mask: scores * 0 + 1, "aggregation": "constant", "group_size": 1}
+    options |= {"staleness": 1.0, "ratio_mask": (0.5, 2.0)}
+    drifts = [abs(audit_policy_gradient(**options, score_centering=x).expected_gradient).max() for x in (True, False)]
+    assert drifts[0] < 1e-12 and drifts[1] > 0.01
