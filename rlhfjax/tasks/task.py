@@ -120,7 +120,7 @@ class Task:
                 yield from episodes.finish(finished)
             for attempt, trajectory in zip(attempts, trajectories, strict=True):
                 attempt.reach(trajectory)
-            unneeded = [] if self._rewards_read_environments else finished
+            unneeded = [] if self.rewards else finished  # rewards may read the environments
         finally:
             self.close_environments(unneeded)
 
@@ -128,15 +128,12 @@ class Task:
         if self._episodes:
             self._episodes.close(attempts)
 
-    @property
-    def _rewards_read_environments(self) -> bool:
-        return bool(self.rewards and self.rewards.reads_environments)
-
     def restore(self, attempts: list[Attempt], sampling: Sampling) -> int:
         """See `OpenEpisodes.restore`."""
         if self._episodes is None:
             return 0
-        return self._episodes.restore(attempts, sampling.max_new_tokens, self._rewards_read_environments)
+        needs_finished = bool(self.rewards and self.rewards.reads_environments)
+        return self._episodes.restore(attempts, sampling.max_new_tokens, needs_finished)
 
     def width(self, attempts: list[Attempt], of_data: int, sampling: Sampling) -> int:
         """For their prompts. If an environment added to any, it is a power of two or the limit, so that few compile."""
