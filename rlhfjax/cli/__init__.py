@@ -24,6 +24,7 @@ COMMANDS = {
     "dpo": "train a policy on preference pairs",
     "eval": "evaluate models, runs or checkpoints on held-out data, and compare them",
     "generate": "sample from a model or a run",
+    "serve": "serve a model or a run through OpenAI's chat completions",
     "export": "write any of a run's checkpoints as a model that transformers loads",
     "plan": "see whether a run fits TPUs or H100s and how long it takes, without them",
     "check": "see whether the fast paths are right on this machine, and how fast they are",
@@ -69,7 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         remedy = (
             ""
-            if name in ("eval", "generate", "export", "check")
+            if name in ("eval", "generate", "export", "check", "serve")
             else " The same command resumes a run from its last checkpoint."
         )
         complain(f"rlhfjax: stopped.{remedy}")

@@ -25,6 +25,7 @@ from rlhfjax.runs.generate import Generator
 from rlhfjax.runs.generate_file import GenerateFileSettings, generate_file
 from rlhfjax.runs.loop import run
 from rlhfjax.runs.machine import explaining_out_of_memory
+from rlhfjax.runs.serve import ServeSettings, serve
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +86,7 @@ _COMMANDS: dict[str, tuple[type, Callable[[Any], object]]] = {
     **{name: (recipe.settings, partial(run, recipe)) for name, recipe in RECIPES.items()},
     "eval": (EvalFlags, _evaluate),
     "generate": (GenerateFlags, _generate),
+    "serve": (ServeSettings, serve),
     "export": (ExportFlags, lambda flags: export(flags.run, flags)),
     "report": (ReportFlags, lambda flags: print(printable(str(training.write_report(*flags.runs, out=flags.out))))),
 }

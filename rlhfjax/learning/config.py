@@ -122,7 +122,7 @@ class OnlineConfig(Sampling, UpdateConfig):
         require(min(self.sapo_temperatures) > 0, "--sapo-temperatures must be above 0.")
         require(self.dual_clip is None or self.loss in ("ppo", "gspo"), "--dual-clip needs --loss ppo or gspo.")
         require(
-            not (self.mask_truncated and self.ignore_eos and not self.stop_tokens),
+            not (self.mask_truncated and self.ignore_eos and not (self.stop_tokens or getattr(self, "stop", None))),
             "With --ignore-eos no response ends by itself, so --mask-truncated would leave nothing to train on.",
         )
 

@@ -60,9 +60,11 @@ class Epochs:
         c, axis_name, old = self.passes.config, self.passes.axis_name, experience.rollout
         experience, bases = experience.replace(rollout=old.replace(entropy=None)), frozen.replace(reference=None)
         batch_size = row_count(experience) * device_count(axis_name)
-        size, prompt, response = c.minibatch_size or batch_size, old.prompts.tokens.shape[1], old.tokens.shape[1]
-        orders = jax.vmap(lambda key: jax.random.permutation(key, batch_size))(jax.random.split(key, c.ppo_epochs))
-        minibatches = jnp.sort(orders.reshape(-1, size))  # so that the rows of a group are adjacent, and share a prompt
+        size = old.sequences * (c.minibatch_size or 0) or batch_size
+        prompt, response, keys = old.prompts.tokens.shape[1], old.tokens.shape[1], jax.random.split(key, c.ppo_epochs)
+        orders = jax.vmap(lambda key: jax.random.permutation(key, batch_size // old.sequences))(keys)
+        rows = orders[..., None] * old.sequences + jnp.arange(old.sequences)  # an episode stays whole
+        minibatches = jnp.sort(rows.reshape(-1, size))  # so that the rows of a group are adjacent, and share a prompt
         own_gradient = partial(self._own_gradient, self.passes.plan(prompt, response, size, size == batch_size))
         network = self.passes.limiting_network(prompt + response - 1).hidden
 
@@ -107,8 +109,8 @@ class Epochs:
 
     def _weighted(self, minibatch: Experience, kl_coef: jax.Array) -> Experience:
         c, mask, axis_name = self.passes.config, minibatch.rollout.mask, self.passes.axis_name
-        weights, count = aggregation_weights(mask, c.aggregation, c.max_new_tokens, axis_name)
-        weights *= global_sum(mask, axis_name) / jnp.maximum(count, 1)
+        weights, count = aggregation_weights(minibatch.rollout.join(mask), c.aggregation, c.max_new_tokens, axis_name)
+        weights = weights.reshape(mask.shape) * global_sum(mask, axis_name) / jnp.maximum(count, 1)
         has_kl_term = c.kl_in_loss and not c.no_reference
         return minibatch.replace(token_weights=weights, kl_coef=jnp.full(len(mask), kl_coef) if has_kl_term else None)
 

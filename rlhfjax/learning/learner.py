@@ -110,12 +110,14 @@ class Learner:
         if not c.no_reference:
             measured = with_kl(c, rollout, measured, is_reference)
             if c.token_kl:
-                metrics["token_kl"] = all_gather_rows(measured["kl"], axis_name)
+                metrics["token_kl"] = all_gather_rows(measured["kl"][:: rollout.sequences], axis_name)
 
-        on_tokens = rollout.on_tokens(scores)
-        rewards = jnp.where(rollout.lengths > 0, scores, 0) if scores.ndim == 1 else on_tokens.sum(-1)
-        metrics |= rollout_metrics(rollout, rewards, measured, axis_name) | {"kl_coef": state.kl_coef}
-        state, estimate = self._estimate(state, rollout, on_tokens, rewards, measured)
+        episodes = rollout.episodes(), scores[:: rollout.sequences], rollout.join(measured)
+        metrics |= rollout_metrics(episodes[0], _totals(*episodes[:2]), episodes[2], axis_name)
+        metrics["kl_coef"] = state.kl_coef
+        # A value function follows one context, so each of an episode's sequences gets its own returns.
+        state, estimate = self._estimate(state, *((rollout, scores, measured) if self.passes.values else episodes))
+        estimate = estimate._replace(advantages=estimate.advantages.reshape(mask.shape))
         trained = rollout.replace(mask=mask & rollout.ended[:, None]) if c.mask_truncated else rollout
         experience = Experience(
             trained, estimate.advantages, estimate.returns, measured.get("ref_logprob"), importance_weights
@@ -125,7 +127,7 @@ class Learner:
             state, loss_metrics = self.epochs.run(key, state, frozen, experience, is_reference)
 
         if not c.no_reference:
-            real_rows = global_sum(mask.any(-1), axis_name)
+            real_rows = global_sum(rollout.join(mask).any(-1), axis_name)
             state = state.replace(kl_coef=adapted_coef(c, state.kl_coef, metrics["kl"], real_rows))
         return state.replace(step=state.step + 1), (estimate.metrics or {}) | loss_metrics | metrics
 
@@ -164,11 +166,11 @@ class Learner:
         return jnp.where(rollout.lengths > 0, penalties, 0)
 
     def _estimate(
-        self, state: OnlineState, rollout: Rollout, scores: jax.Array, rewards: jax.Array, measured: PerToken
+        self, state: OnlineState, rollout: Rollout, scores: jax.Array, measured: PerToken
     ) -> tuple[OnlineState, Advantages]:
         p, mask, has_response = self.passes, rollout.mask, rollout.lengths > 0
-        penalties = self._length_penalties(rollout)
-        scores += rollout.on_tokens(penalties)
+        rewards, penalties = _totals(rollout, scores), self._length_penalties(rollout)
+        scores = rollout.on_tokens(scores) + rollout.on_tokens(penalties)
         if state.score_moments is not None:
             moments = state.score_moments.including(rewards + penalties, has_response, p.axis_name)
             state = state.replace(score_moments=moments)
@@ -181,3 +183,8 @@ class Learner:
         chex.assert_shape(estimate.advantages, mask.shape, custom_message="advantages")
         require(not p.values or estimate.returns is not None, "A value function needs returns beside the advantages.")
         return state, estimate._replace(advantages=jnp.where(mask, estimate.advantages, 0))
+
+
+def _totals(rollout: Rollout, scores: jax.Array) -> jax.Array:
+    """`[B]`, from a score for each row or for each token."""
+    return jnp.where(rollout.lengths > 0, scores, 0) if scores.ndim == 1 else rollout.on_tokens(scores).sum(-1)

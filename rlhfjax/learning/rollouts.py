@@ -37,6 +37,8 @@ class Rollout(Responses):
     """`[B]`, how many of a row's tokens were given and not sampled; None if none were."""
     is_edited: bool = struct.field(default=False, kw_only=True, pytree_node=False)
     """Whether `logprobs` and `values` are not those of its tokens."""
+    sequences: int = struct.field(default=1, kw_only=True, pytree_node=False)
+    """How many adjacent rows make one episode. Each has its episode's score, and those that it lacks have no length."""
 
     @property
     def is_from_sampler(self) -> bool:
@@ -66,6 +68,26 @@ class Rollout(Responses):
         A row whose tokens are only masked is not trained either, but its score still counts.
         """
         return self.replace(lengths=self.lengths * ~dropped, mask=self.mask * ~dropped[:, None])
+
+    def join(self, per_token: Any) -> Any:
+        """From `[B, T]` to a row for each episode, which has its sequences one after another."""
+        return jax.tree.map(lambda x: x.reshape(-1, self.sequences * x.shape[1]), per_token)
+
+    def episodes(self) -> Self:
+        """A row for each, for advantages and statistics; no model can read it. Its longest sequence meets the limit."""
+        if self.sequences == 1:
+            return self
+        sampled = self.lengths - (0 if self.observed is None else self.observed)
+        lengths, sampled, ended = (x.reshape(-1, self.sequences) for x in (self.lengths, sampled, self.ended))
+        return dataclasses.replace(
+            self,
+            prompts=jax.tree.map(lambda x: x[:: self.sequences], self.prompts),
+            **{name: self.join(getattr(self, name)) for name in ("tokens", "mask", "logprobs", "entropy", "values")},
+            lengths=lengths.max(1),
+            observed=lengths.max(1) - sampled.sum(1),  # so that the difference is all that was sampled
+            ended=(ended | (lengths == 0)).all(1),
+            sequences=1,
+        )
 
     def on_tokens(self, scores: jax.Array) -> jax.Array:
         """`[B, T]`. A row's score goes on its last trained token."""

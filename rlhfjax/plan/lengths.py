@@ -18,6 +18,7 @@ from rlhfjax.recipes.offline import OfflineRecipe
 from rlhfjax.recipes.online import OnlineSettings
 from rlhfjax.reports.console import complain, say
 from rlhfjax.tasks.episodes import Toolbox
+from rlhfjax.tasks.options import with_agents_limit
 
 
 class Lengths(NamedTuple):
@@ -54,12 +55,15 @@ def with_usual_lengths(s: Any) -> Any:
     positions = model_positions(s.model)
     if not isinstance(s, OnlineSettings):
         return with_width(s, s.max_length or min(2 * RESPONSE_TOKENS, positions))
+    s = with_agents_limit(s, positions)
     prompt = s.max_prompt_tokens or min(RESPONSE_TOKENS, positions // 2, max(positions - (s.max_new_tokens or 0), 1))
     return dataclasses.replace(s, max_prompt_tokens=prompt, max_new_tokens=response_tokens(s, positions, prompt))
 
 
 def token_counts(table: Table) -> np.ndarray:
     """Of each prompt, or offline of each sequence."""
+    if "source" in table.rows.column_names:
+        return table.column("length")
     tokens = table.rows.data.column("tokens")
     return pc.list_value_length(pc.list_flatten(tokens) if "trained" in table.rows.column_names else tokens).to_numpy()
 
@@ -70,7 +74,8 @@ def read_lengths(s: Any) -> Lengths:
     s = dataclasses.replace(s, chat=uses_chat(s, tokenizer, source.eos_tokens(tokenizer)))
     renderer = Renderer.for_data(tokenizer, s)
     if isinstance(s, OnlineSettings):
-        encoder = s.prompt_encoder(tokenizer, renderer, Toolbox(s, complain).schemas if s.has_episodes else [])
+        s = with_agents_limit(s, model_positions(s.model))
+        encoder = s.prompt_encoder(tokenizer, renderer, Toolbox(s, complain).schemas if s.has_toolbox else [])
     else:
         assert isinstance(recipe, OfflineRecipe)
         limit = s.longest_sequence(model_positions(s.model))

@@ -42,9 +42,11 @@ class SamplingOutline:
         self._settings, self._learner_mesh, self.mesh, self._programs = s, mesh, apart or mesh, sampler.programs
         p, platform, width = sampler.programs, sampler.programs.platform, s.prompt_limit
         rows = lane_rows(s.batch_size, p.lanes, s.responses_per_prompt)
-        group = math.gcd(s.responses_per_prompt, rows)
+        group = 1 if s.agent else math.gcd(s.responses_per_prompt, rows)
         lane = sampler.capacity(rows, group, width)
-        steps = STEPS_PER_CALL[platform][bool(s.has_episodes or lane.slots < rows or s.partial_rollout_tokens)]
+        steps = STEPS_PER_CALL[platform][
+            bool(s.has_episodes or s.stop or lane.slots < rows or s.partial_rollout_tokens)
+        ]
         prefills = math.ceil(rows / (group * lane.prefilled))
         self.capacity = Capacity(*(p.lanes_per_shard * count for count in lane))._replace(seats=lane.seats)
         """That of a shard."""
@@ -68,6 +70,8 @@ class SamplingOutline:
         places, per_slot = self._by_lane(lane.prefilled, lane.seats), self._by_lane(lane.slots)
         key = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0)))
         cursors = Cursors(self._by_lane(lane.slots, *key.shape, dtype=key.dtype), per_slot, per_slot)
+        if s.stop or s.agent:
+            cursors = cursors._replace(halts=self._by_lane(1, policy.vocab_size, dtype=bool))
         self.phases: dict[str, tuple[Any, tuple[Any, ...]]] = {
             "for_decoding": (preparing, (weights,)),
             "prefill": (p.prefill.jitted, (Sizes(), ready, None, prompts)),

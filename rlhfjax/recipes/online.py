@@ -109,7 +109,7 @@ class OnlineSettings(OverlapOptions, EvalSampling, OnlineConfig, TaskOptions, Ru
 
     @property
     def distils(self) -> bool:
-        return bool(self.reference and not (self.reward or self.environment))
+        return bool(self.reference and not (self.reward or self.environment or self.agent))
 
     @classmethod
     def automatic_defaults(cls) -> dict[str, str]:

@@ -29,6 +29,8 @@ PANELS = (
     Panel("Entropy per token", ("entropy",)),
     Panel("Response length", ("response_length",)),
     Panel("Turns and calls per episode", ("turns", "eval_turns", "tool_calls", "eval_tool_calls")),
+    Panel("An agent's calls and sequences per episode", ("calls", "sequences")),
+    Panel("Share of later calls that continued", ("continued",)),
     Panel("Tool trouble per episode", ("tool_errors", "eval_tool_errors", "tool_timeouts", "observations_cut")),
     Panel("Share of responses whose scoring failed", ("failed", "eval_failed")),
     Panel("Share of episodes cut short", ("out_of_turns", "eval_out_of_turns", "out_of_tokens", "eval_out_of_tokens")),

@@ -159,7 +159,7 @@ def _large_rewards(w: Watch) -> str | None:
 
 
 def _constant_rewards(w: Watch) -> str | None:
-    is_distillation = w.settings.get("reference") and not w.settings.get("reward")
+    is_distillation = w.settings.get("reference") and not (w.settings.get("reward") or w.settings.get("agent"))
     if is_distillation or _large_rewards(w):
         return None
     spread = "group_reward_std" if "group_reward_std" in w.latest[-1] else "reward_std"
@@ -294,6 +294,16 @@ def _uneven_split(w: Watch) -> str | None:
     return f"The {side} waits in {waited / step:.0%} of each step. Resume with {change} --sampler-devices."
 
 
+def _broken_prefix(w: Watch) -> str | None:
+    if not (share := fmean(w.last("continued"))) < 0.5:
+        return None
+    return (
+        f"Only {share:.0%} of the calls that hold an earlier reply continue it, so the others are read and trained as new "
+        "sequences, which is slower. Unless that is meant, have the agent send each reply back as it came, with its "
+        "reasoning, and leave the earlier messages and the tools as they were."
+    )
+
+
 def _masked_tokens(w: Watch) -> str | None:
     if not (share := fmean(w.last("masked_share"))) > 0.1:
         return None
@@ -323,6 +333,7 @@ RULES: dict[str, tuple[str, Callable[[Watch], str | None]]] = {
     "Out of tokens": ("out_of_tokens", _out_of_tokens),
     "Waiting for the host": ("reward_seconds", _waiting_for_the_host),
     "Uneven split": ("learner_wait_seconds", _uneven_split),
+    "Broken prefix": ("continued", _broken_prefix),
     "Masked tokens": ("masked_share", _masked_tokens),
 }
 

@@ -10,7 +10,7 @@ from rlhfjax.runs.saved_models import SavedModel
 from rlhfjax.storage.locations import is_same_place
 
 RENDERING = ("system_prompt", "chat_template_kwargs")
-LENGTHS = ("max_prompt_tokens", "keep_prompt", "max_observation_tokens")
+LENGTHS = ("max_prompt_tokens", "keep_prompt", "max_observation_tokens", "stop")
 
 
 class AsTrained(NamedTuple):

@@ -20,7 +20,7 @@ FIXED_MODELS = ("model", "reference", "critic")
 UPDATE_SETTINGS = ("ppo_epochs", "batch_size", "minibatch_size")
 LOSS_SETTINGS = ("loss", "beta", "sft_coef", "label_smoothing", "router_aux_coef")
 ROLLOUT_SETTINGS = ("max_new_tokens", "max_turns", "temperature", "top_p", "top_k")
-REWARD_SETTINGS = ("reward", "reward_weights", "reward_label", "reward_text", "environment", "tools")
+REWARD_SETTINGS = ("reward", "reward_weights", "reward_label", "reward_text", "environment", "tools", "agent")
 PENALTY_SETTINGS = ("missing_eos_penalty", "overlong_share")
 
 
@@ -63,7 +63,7 @@ class Parent:
     @property
     def _has_other_rewards(self) -> bool:
         before, now = self.config["digests"], self._new["digests"]
-        of_rewards = (name for name in before if name.startswith(("reward", "environment")))
+        of_rewards = (name for name in before if name.startswith(("reward", "environment", "agent")))
         return self._changes(*REWARD_SETTINGS) or any(before[name] != now.get(name) for name in of_rewards)
 
     @property

@@ -23,11 +23,12 @@ from rlhfjax.runs.as_trained import as_trained
 from rlhfjax.runs.machine import enable_compilation_cache
 from rlhfjax.runs.saved_models import SavedModel
 from rlhfjax.sampling import Request, Sampler, Weights
+from rlhfjax.tasks.stop_texts import StopOptions, Vocabulary
 from rlhfjax.tasks.text import decode_rows, token_ids
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateSettings(Sampling, ChatOptions):
+class GenerateSettings(Sampling, StopOptions, ChatOptions):
     """Sample from a model or a run."""
 
     model: str | Path
@@ -45,6 +46,7 @@ class GenerateSettings(Sampling, ChatOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        StopOptions.__post_init__(self)
         require_positive(self, "batch_size")
         require_between(self, 0, 2**32 - 1, "seed")
 
@@ -61,9 +63,10 @@ class Generator:
     def __init__(self, settings: GenerateSettings) -> None:
         enable_compilation_cache()
         saved = SavedModel(settings.model)
-        model, self._params = saved.policy(settings.dtype, settings.quantize, None)
-        self.settings, self._trained_tokens = as_trained(settings, saved, model)
+        model, self.params = saved.policy(settings.dtype, settings.quantize, None)
+        self.settings, self.trained_tokens = as_trained(settings, saved, model)
         self.model = ending_turns(model, self.settings)
+        self._stop = Vocabulary(self.model).stop(self.settings.stop)
         self.renderer = Renderer.for_data(model.tokenizer, self.settings)
 
     @property
@@ -72,7 +75,7 @@ class Generator:
         return bool(self.settings.chat or self.settings.system_prompt or self.model.config.is_encoder_decoder)
 
     def fit_responses_to(self, longest_prompt: int) -> None:
-        tokens = response_tokens(self.settings, self.model.network.max_positions, longest_prompt, self._trained_tokens)
+        tokens = response_tokens(self.settings, self.model.network.max_positions, longest_prompt, self.trained_tokens)
         self.settings = dataclasses.replace(self.settings, max_new_tokens=tokens)
         self._sampler = Sampler(self.model.network, section(self.settings, Sampling))
 
@@ -101,7 +104,10 @@ class Generator:
     def sample(self, rows: list[list[int]], indices: np.ndarray, width: int, group: int) -> list[tuple[str, bool]]:
         """Each response, and whether it ended. It is keyed by its index among all the responses."""
         keys = np.asarray(jax.vmap(jax.random.fold_in, (None, 0))(jax.random.PRNGKey(self.settings.seed), indices))
-        requests = [Request(*row, self._sampler.sampling.max_new_tokens) for row in zip(rows, keys, strict=True)]
-        found = self._sampler.sample(Weights(self._params), requests, width, group)
+        requests = [
+            Request(*row, self._sampler.sampling.max_new_tokens, stop=self._stop)
+            for row in zip(rows, keys, strict=True)
+        ]
+        found = self._sampler.sample(Weights(self.params), requests, width, group)
         texts = decode_rows(self.model.tokenizer, token_ids(found)).responses
         return [(text, x.ended) for text, x in zip(texts, found, strict=True)]

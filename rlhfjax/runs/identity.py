@@ -23,7 +23,7 @@ FREE_SETTINGS = {"steps", "epochs", "microbatch_size", "rollout_slots", "mesh", 
 FREE_SETTINGS |= {"precompute_reference", "token_kl", "preset", "reward_timeout", "tool_timeout", "tools_column"}
 FREE_SETTINGS |= {"deterministic", "csv_quotes", "history_column", "sampler_devices"}
 FREE_SETTINGS |= {x.name for kind in (HostOptions, MonitoringOptions, EvalSampling) for x in dataclasses.fields(kind)}
-CODE_SETTINGS = ("reward", "loss", "advantages", "tools", "environment")
+CODE_SETTINGS = ("reward", "loss", "advantages", "tools", "environment", "agent")
 OPEN_SETTINGS = {"chat", "max_new_tokens", "max_prompt_tokens", "max_observation_tokens", "max_length", "reward_text"}
 OPEN_SETTINGS |= {"decay_all_weights", "scale_by_weights", "dtype"}
 """Where they are not given, a run that resumes has them as they were recorded."""

@@ -12,7 +12,7 @@ from flax.serialization import msgpack_restore, msgpack_serialize
 
 from rlhfjax.errors import require
 from rlhfjax.parallel.hosts import all_gather_bytes, all_gather_hosts
-from rlhfjax.sampling import Sampler, Trajectory, Weights
+from rlhfjax.sampling import Sampler, Weights
 from rlhfjax.sampling.waiting import Steps
 from rlhfjax.tasks.attempts import Attempt, Collected
 from rlhfjax.tasks.task import PromptBatch, Task
@@ -141,10 +141,10 @@ class InFlight:
             return [[*group.draw, group.first] for group in groups]
 
         own = [
-            [*draw, place, x.trajectory.as_lists(), x.record]
+            [*draw, place, saved]
             for draw, drawn in self._drawn.items()
             for place, x in drawn.attempts.items()
-            if x.trajectory
+            if (saved := x.saved())
         ]
         fields = {
             "attempts": all_gather_bytes(msgpack_serialize(own)),
@@ -171,8 +171,8 @@ class InFlight:
             self._drawn[draw].attempts = {place: x for attempts in held for place, x in attempts.items()}
 
         sampled = []
-        for number, round, place, trajectory, record in (x for y in fields["attempts"] for x in msgpack_restore(y)):
+        for number, round, place, own in (x for y in fields["attempts"] for x in msgpack_restore(y)):
             if attempt := self._drawn[number, round].attempts.get(place):
-                attempt.trajectory, attempt.record = Trajectory.from_lists(trajectory), record
+                attempt.load(own)
                 sampled.append(attempt)
         return int(all_gather_hosts(np.array([self._task.restore(sampled, self._sampler.sampling)])).sum())

@@ -29,8 +29,9 @@ from rlhfjax.runs.scored_rows import Scored
 from rlhfjax.sampling import Sampler, Sampling, Trajectory, check_fits, check_positions
 from rlhfjax.sampling.waiting import Steps
 from rlhfjax.tasks.attempts import Collected
-from rlhfjax.tasks.options import TaskOptions
-from rlhfjax.tasks.task import PromptBatch, Task
+from rlhfjax.tasks.making import make_task
+from rlhfjax.tasks.options import TaskOptions, with_agents_limit
+from rlhfjax.tasks.task import PromptBatch
 
 # Every line has these. They are null without a value function, a reference or a clip.
 ALWAYS_LOGGED = ("value_loss", "explained_variance", "kl", "kl_stderr", "kl_exact", "ref_logprob", "clipfrac")
@@ -50,11 +51,13 @@ class OnlineJob(Job):
 
     def __init__(self, recipe: Recipe, s: OnlineSettings) -> None:
         remedy = "Give a --reward; or, to distil another model, a --reference."
-        require(s.reward or s.reference or s.environment, remedy)
+        require(s.reward or s.reference or s.environment or s.agent, remedy)
         super().__init__(recipe, s)
+        if s.agent:
+            self.choose(max_prompt_tokens=with_agents_limit(s, self.model.network.max_positions).max_prompt_tokens)
         s = self.settings
         self._task, self._own = (
-            Task(section(s, TaskOptions), self.model, self.devices),
+            make_task(section(s, TaskOptions), self.model, self.devices),
             self.devices.own_rows(s.batch_size),
         )
         require(self._task.has_rewards or s.reference, f"--environment has no step and no get_reward. {remedy}")
@@ -121,7 +124,7 @@ class OnlineJob(Job):
         if not s.overlaps and s.rollouts_per_step == 1:  # the devices run the reference while the host scores
             overlap.until(order, lambda: order.collected, watch)
             assert order.collected
-            rollout = self._rollout(order.collected.trajectories, order.collected.width)
+            rollout = self._rollout(order.collected.sequences, order.collected.width)
             reference_pass.append(self.algorithm.reference_pass(state, self.frozen, rollout))
         meanwhile()
         watch.lap("sampling")
@@ -132,12 +135,12 @@ class OnlineJob(Job):
         (scored, counts), learner_wait = order.result, sum(watch.seconds.values())
 
         if not reference_pass:
-            rollout = self._rollout([row.trajectory for row in scored.rows], scored.width)
+            rollout = self._rollout([row.trajectories for row in scored.rows], scored.width)
             if s.rollouts_per_step == 1:
                 reference_pass.append(self.algorithm.reference_pass(state, self.frozen, rollout))
-        scores = scored.scores.values[self._own]
+        scores = scored.scores.values[self._own].repeat(rollout.sequences)
         rollout, scores = rollout.without_rows(np.isnan(scores)), np.nan_to_num(scores)
-        if s.has_episodes and "value_head" in state.params:  # a sum by turns would round equal totals apart
+        if s.has_toolbox and "value_head" in state.params:  # a sum by turns would round equal totals apart
             scores = scored.token_scores(self._own, s.max_new_tokens)
         state, metrics = self.algorithm.train_step(state, self.frozen, rollout, scores, *reference_pass)
         self._in_flight.release(step)
@@ -227,9 +230,15 @@ class OnlineJob(Job):
         with jax.default_device(jax.local_devices()[-1]):  # not one that may be busy with an update
             return np.asarray(sampling_keys(self._key ^ round, np.int32(number), self._own))
 
-    def _rollout(self, trajectories: list[Trajectory], width: int) -> Rollout:
-        sizes = width, self.settings.max_new_tokens, self.model.network.vocab_size
-        return to_rollout(trajectories, *sizes, self.devices.put)
+    def _rollout(self, episodes: list[list[Trajectory]], width: int) -> Rollout:
+        """Each gets as many rows as any has sequences, rounded up to a power of two so that few sizes compile."""
+        most = int(all_gather_hosts(np.array([max(map(len, episodes))])).max()) if self.settings.agent else 1
+        count, sizes = (
+            1 << (most - 1).bit_length(),
+            (width, self.settings.max_new_tokens, self.model.network.vocab_size),
+        )
+        rows = [own[i] if i < len(own) else own[0].emptied() for own in episodes for i in range(count)]
+        return to_rollout(rows, *sizes, self.devices.put).replace(sequences=count)
 
     def close(self) -> None:
         self._overlap.close()
@@ -261,7 +270,7 @@ class OnlineJob(Job):
             if self._task.has_rewards:
                 figures = reward_figures(self._task, collected)
             else:  # without the sampler's entropy, the policy passes over every row
-                rollout = self._rollout(collected.trajectories, collected.width).replace(entropy=None)
+                rollout = self._rollout(collected.sequences, collected.width).replace(entropy=None)
                 measured = self.algorithm.reference_pass(state, self.frozen, rollout)
                 figures = {"kl_exact": self.devices.all_rows(to_host(measured["kl_exact"]).sum(-1))}
             yield Part(figures, is_real.repeat(group))

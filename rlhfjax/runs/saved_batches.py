@@ -15,7 +15,8 @@ from rlhfjax.runs.checkpoints import named_arrays
 
 def save_batch(path: Path, arguments: dict[str, Any]) -> None:
     with path.open("wb") as file:
-        np.savez(file, **named_arrays(arguments))
+        counts = {"rollout.sequences": arguments["rollout"].sequences} if "rollout" in arguments else {}
+        np.savez(file, **named_arrays(arguments) | counts)
 
 
 def load_batch(path: str | Path) -> tuple[Any, ...]:
@@ -26,7 +27,8 @@ def load_batch(path: str | Path) -> tuple[Any, ...]:
         if rollout := saved.get("rollout"):
             if np.ndim(rollout.get("entropy")) == 1:  # format 1 kept each row's sum
                 del rollout["entropy"]
-            return Rollout(**rollout | {"prompts": Prompts(**rollout["prompts"])}), saved["scores"]
+            rollout |= {"prompts": Prompts(**rollout["prompts"]), "sequences": int(rollout.get("sequences", 1))}
+            return Rollout(**rollout), saved["scores"]
         fields: Any = {name: Sequences(**x) if isinstance(x, dict) else x for name, x in saved["batch"].items()}
         return (Batch(**fields),)
     except (OSError, ValueError, KeyError, TypeError) as error:

@@ -1,6 +1,7 @@
 """A step's scored trajectories: how DAPO refills them, what the learner gets of them, and what is logged."""
 
 import json
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,8 @@ SAMPLES_LOGGED = 8
 
 
 class Row(NamedTuple):
-    trajectory: Trajectory
+    trajectories: list[Trajectory]
+    """One, unless an agent has several sequences."""
     transcript: Messages | None
     turn_rewards: list[list[Any]]
     """The environment's for all turns but the last, each after the place of its turn's last token."""
@@ -31,11 +33,11 @@ def _from_all_hosts(rows: dict[int, Row]) -> dict[int, Row]:
     """A transcript travels as JSON, since a model may write numbers and characters that msgpack cannot hold."""
     if jax.process_count() == 1:
         return rows
-    fields = {str(place): [x.as_lists(), json.dumps(rest)] for place, (x, *rest) in rows.items()}
+    fields = {str(place): [[x.as_lists() for x in own], json.dumps(rest)] for place, (own, *rest) in rows.items()}
     return {
-        int(place): Row(Trajectory.from_lists(x), *json.loads(rest))
+        int(place): Row(list(map(Trajectory.from_lists, own)), *json.loads(rest))
         for data in all_gather_bytes(msgpack_serialize(fields))
-        for place, (x, rest) in msgpack_restore(data).items()
+        for place, (own, rest) in msgpack_restore(data).items()
     }
 
 
@@ -53,17 +55,15 @@ class Scored(NamedTuple):
         for i, (place, attempt) in enumerate(zip(collected.places.tolist(), collected.attempts, strict=True)):
             assert attempt.trajectory
             notes = {name: cells[i] for name, cells in scores.notes.items() if i < len(cells)}
-            rows[place] = Row(attempt.trajectory, None, [], notes)
-            if x := attempt.runner:
-                ends = (end - 1 for _, end in x.spans[:-1])
-                rewards = [[*pair] for pair in zip(ends, x.episode.rewards, strict=False)]
-                rows[place] = rows[place]._replace(transcript=x.transcript(), turn_rewards=rewards)
+            turns = zip(x.spans[:-1], x.episode.rewards, strict=False) if (x := attempt.runner) else ()
+            rewards = [[end - 1, reward] for (_, end), reward in turns]
+            rows[place] = Row([attempt.trajectory, *attempt.forks], attempt.transcript(), rewards, notes)
         rows |= _from_all_hosts({place: rows[place] for place in rows.keys() - set(own.tolist())})
         return cls([rows[place] for place in own.tolist()], scores, collected.width)
 
     def staleness(self, step: int, own: np.ndarray) -> np.floating:
         """The mean number of steps between a scored token's weights and that step's."""
-        scored = (x.trajectory for x, score in zip(self.rows, self.scores.values[own], strict=True) if score == score)
+        scored = (x for row in compress(self.rows, ~np.isnan(self.scores.values[own])) for x in row.trajectories)
         ages = np.concatenate([[], *(step - x.versions[x.response.mask] for x in scored)])
         total, count = all_gather_hosts(np.array([[ages.sum(), len(ages)]], np.int32)).sum(0)
         return np.float32(total / count if count else np.nan)
@@ -74,7 +74,7 @@ class Scored(NamedTuple):
         for on_tokens, total, row in zip(scores, np.nan_to_num(self.scores.values[own]), self.rows, strict=True):
             for place, reward in row.turn_rewards:
                 on_tokens[place] = reward
-            on_tokens[len(row.trajectory.response.tokens) - 1] = total - on_tokens.sum()
+            on_tokens[len(row.trajectories[0].response.tokens) - 1] = total - on_tokens.sum()
         return scores
 
     def has_signal(self, group_size: int) -> np.ndarray:
@@ -107,7 +107,7 @@ class Scored(NamedTuple):
     def samples(self, tokenizer: Any, own: np.ndarray, token_kl: Any) -> list[Record]:
         """The lines of samples.jsonl, for the first of this host's rows."""
         samples, rows = [], self.rows[:SAMPLES_LOGGED]
-        ids, kl = token_ids(row.trajectory for row in rows), None if token_kl is None else np.asarray(token_kl)
+        ids, kl = token_ids(row.trajectories[0] for row in rows), None if token_kl is None else np.asarray(token_kl)
         for i, (prompt, response) in enumerate(zip(*decode_rows(tokenizer, ids), strict=True)):
             sample: Record = {"prompt": prompt, "response": response, "reward": float(self.scores.values[own[i]])}
             sample |= {name: float(x[own[i]]) for name, x in self.scores.figures.items()}

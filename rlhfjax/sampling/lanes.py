@@ -22,6 +22,17 @@ class Responder(Protocol):
         """From the future's result. None ends the episode."""
 
 
+class Stop(Protocol):
+    """Ends a turn by what it says, which the devices cannot know."""
+
+    @property
+    def last_tokens(self) -> np.ndarray:
+        """`[V]`, true at every token that might end it."""
+
+    def is_met(self, turn: list[int]) -> bool:
+        """Whether the last of these tokens does."""
+
+
 class Request(NamedTuple):
     prompt: list[int]
     key: np.ndarray
@@ -32,6 +43,7 @@ class Request(NamedTuple):
     """Without one, the first turn is the last."""
     so_far: Trajectory | None = None
     """A paused one to go on from. Its cache is computed again."""
+    stop: Stop | None = None
 
 
 @dataclass(eq=False)
@@ -46,6 +58,8 @@ class Sequence:
     budget: int
     """How many more tokens it may sample before it is paused."""
     is_paused: bool = False
+    has_ended: bool = False
+    """Whether its latest token ended a turn by itself."""
     slot: int | None = None
     seat: int = 0
     length: int = 0
@@ -64,7 +78,7 @@ class Sequence:
         self.begin_turn(earlier.response.tokens.tolist() + earlier.paused.tokens, earlier.paused.turn_end)
 
     @property
-    def stop(self) -> int:
+    def end(self) -> int:
         """The length at which its turn ends, or it is paused."""
         return min(self.turn_end, self.length + self.budget)
 
@@ -80,6 +94,13 @@ class Sequence:
         self.length += len(piece.tokens)
         self.budget -= len(piece.tokens)
 
+    def meets_its_stop(self) -> bool:
+        stop, response = self.request.stop, self.pieces[-1]
+        if stop is None or not stop.last_tokens[response.tokens[-1]]:
+            return False
+        response = self.response()
+        return stop.is_met(response.tokens[np.flatnonzero(~response.mask).max(initial=-1) + 1 :].tolist())
+
     def append_observed(self, count: int, routing: np.ndarray | None) -> None:
         """The model has read that many tokens. Those from before a pause keep what was recorded of them then."""
         new = slice(max(len(self._versions) - self.length, 0), count)
@@ -93,13 +114,13 @@ class Sequence:
         self.pieces = [jax.tree.map(lambda *parts: np.concatenate(parts), *self.pieces)]
         return self.pieces[0]
 
-    def trajectory(self, stops: tuple[int, ...], version: int) -> Trajectory:
+    def trajectory(self, version: int) -> Trajectory:
         response = self.response()._replace(kept=np.concatenate(self.kept) if self.kept else None)
         return Trajectory(
             self.request.prompt,
             self.prompt_routing,
             response,
-            ended=not self.is_paused and response.tokens[-1] in stops,
+            ended=self.has_ended and not self.is_paused,
             versions=np.pad(self._versions, (0, self.length - len(self._versions)), constant_values=version),
             paused=Observation(self.unread, self.turn_end) if self.is_paused else None,
         )

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -26,7 +26,7 @@ from rlhfjax.sampling.lanes import Lane, Request, Sequence
 from rlhfjax.sampling.programs import SlotPrograms
 from rlhfjax.sampling.settings import Sampling, check_fits
 from rlhfjax.sampling.slots import NOWHERE, Capacity, Cursors, SlotFunctions, Slots, Weights
-from rlhfjax.sampling.trajectories import Trajectory, padded_prompts
+from rlhfjax.sampling.trajectories import TokenRecord, Trajectory, padded_prompts
 from rlhfjax.sampling.waiting import Steps, to_the_end
 
 STEPS_PER_CALL = {"cpu": (8, 2), "gpu": (32, 8), "tpu": (32, 8)}
@@ -56,7 +56,7 @@ class Sampler:
         """
         self.policy, self.sampling, self.swap_bytes, self.pause_after = policy, sampling, swap_bytes, pause_after
         functions, self._mesh = SlotFunctions(policy, sampling, rows_wait=True, top_tokens=top_tokens), mesh
-        self.programs = SlotPrograms(functions, mesh)
+        self.programs, self.top_tokens = SlotPrograms(functions, mesh), top_tokens
         self.preparing = self.programs if weights_mesh is None else SlotPrograms(functions, weights_mesh)
         self._slots_per_lane = slots and max(slots // self.programs.lanes, 1)
 
@@ -86,8 +86,7 @@ class Sampler:
         If it `pauses`, a sequence that has sampled `pause_after` tokens comes back unfinished.
         """
         check_fits(self.policy, self.sampling, width)
-        budget = (pauses and self.pause_after) or self.sampling.max_new_tokens
-        return _Schedule(self, prepared, batches, width, group, budget).steps(version)
+        return Schedule(self, prepared, batches, width, group, version, pauses).steps()
 
     def capacity(self, rows: int, group: int, width: int) -> Capacity:
         """Of a lane with that many rows of a batch. Paused sequences bring more prompts than a new batch has."""
@@ -117,15 +116,18 @@ class _Needs(NamedTuple):
     waiting: Any
 
 
-class _Waiting(NamedTuple):
+class Waiting(NamedTuple):
     answer: Future[Any]
     lane: Lane
     since: int
     """The number of calls of `decode` before it began to wait."""
 
 
-class _Schedule:
+class Schedule:
     """One call of `Sampler.steps`."""
+
+    is_open = False
+    """Whether requests may arrive later, with turns and stops of their own."""
 
     def __init__(
         self,
@@ -134,15 +136,20 @@ class _Schedule:
         batches: list[list[Request | None]],
         width: int,
         group: int,
-        budget: int,
+        version: int,
+        pauses: bool,
     ) -> None:
         self.sampler, self.programs, self.weights, self.width = sampler, sampler.programs, weights, width
         rows, longest = lane_rows(len(batches[0]), len(self.programs.own_lanes), group), sampler.sampling.max_new_tokens
         group, self.stops = math.gcd(group, rows), sampler.sampling.stops(sampler.policy)
+        self.version, self.budget = version, (pauses and sampler.pause_after) or longest
         requests = {(number, i): x for number, batch in enumerate(batches) for i, x in enumerate(batch) if x}
         prompts = {(number, i // group): x.prompt for (number, i), x in requests.items()}
         differs = any(x.prompt != prompts[number, i // group] for (number, i), x in requests.items())
-        any_differs, has_turns = _of_hosts([differs, any(x.responder for x in requests.values())]).any(0)
+        has_turns, has_stops = (
+            self.is_open or any(getattr(x, name) for x in requests.values()) for name in ("responder", "stop")
+        )
+        any_differs, has_turns, self.has_stops = _of_hosts([differs, has_turns, has_stops]).any(0)
         group = 1 if any_differs else group
         capacity = self.capacity = sampler.capacity(rows, group, width)
 
@@ -151,19 +158,21 @@ class _Schedule:
         numbered: list[dict[tuple[int, int], int]] = [{} for _ in queues]
         for (number, i), request in requests.items():
             prompt = numbered[i // rows].setdefault((number, i // group), len(numbered[i // rows]))
-            self.sequences.append(Sequence(request, prompt, *divmod(prompt, capacity.prefilled), longest, budget))
+            self.sequences.append(Sequence(request, prompt, *divmod(prompt, capacity.prefilled), longest, self.budget))
             queues[i // rows].append(self.sequences[-1])
         places = (number % self.programs.lanes_per_shard for number in self.programs.own_lanes)
         self.lanes = [Lane(queue, capacity, place) for queue, place in zip(queues, places, strict=True)]
         self.prefills: dict[int, Slots] = {}
         self.swapped: dict[int, Slots] = {}
-        self.swap_numbers = itertools.count(rows * len(batches))  # after those of the prefills
-        self.waiting: dict[Sequence, _Waiting] = {}
+        self.source_numbers = itertools.count(rows * len(batches))  # after those of these prompts' prefills
+        self.waiting: dict[Sequence, Waiting] = {}
         self.decodes, self.bytes_per_swap = 0, 0
         self.error: Exception | None = None
 
         platform = self.programs.platform
-        self.steps_per_call = STEPS_PER_CALL[platform][bool(has_turns or capacity.slots < rows or sampler.pause_after)]
+        self.steps_per_call = STEPS_PER_CALL[platform][
+            bool(has_turns or self.has_stops or capacity.slots < rows or sampler.pause_after)
+        ]
         self.extend_shapes = [(min(n, capacity.slots), min(size, longest)) for n, size in EXTEND_SHAPES[platform]]
         # Another number of slots rounds differently, and with tools the clock would decide when to change it.
         self.smaller_counts = [] if has_turns else capacity.slot_counts(longest)[1:]
@@ -172,21 +181,24 @@ class _Schedule:
         empty, _ = self.programs.empty(self.weights, None, lanes, capacity=self.capacity, width=width)
         self.slots = _moved(empty, "device")  # committed, as after a swap, or every program would compile twice
 
-    def steps(self, version: int) -> Steps[list[Trajectory]]:
+    def steps(self) -> Steps[list[Trajectory]]:
         try:
             while True:
                 needs = _Needs(*_of_hosts(self._needs()).T)
                 if self._act(needs):
                     yield None
                 elif needs.waiting.any():
-                    yield [x.answer for x in self.waiting.values()]
+                    yield self._awaited()
                 else:
-                    return [x.trajectory(self.stops, version) for x in self.sequences]
+                    return [x.trajectory(self.version) for x in self.sequences]
                 with self._deferring_errors():
                     self._take_answers()
         finally:
             for waiting in self.waiting.values():
                 waiting.answer.cancel()
+
+    def _awaited(self) -> list[Future[Any]]:
+        return [x.answer for x in self.waiting.values()]
 
     def _needs(self) -> _Needs:
         running = [x for lane in self.lanes for x in lane.running]
@@ -200,7 +212,7 @@ class _Schedule:
             decode=can_decode,
             running=max(len(lane.running) for lane in self.lanes),
             queued=any(lane.queue for lane in self.lanes),
-            waiting=bool(self.waiting),
+            waiting=bool(self._awaited()),
         )
 
     def _act(self, needs: _Needs) -> bool:
@@ -238,10 +250,14 @@ class _Schedule:
         if number in self.swapped:
             source, shape = _moved(self.swapped[number], "device"), (1, 1)
         else:
-            source, shape = self._prefill(number), (self.capacity.prefilled, self.capacity.seats)
+            if number not in self.prefills:
+                self._prefill(number, self.capacity.prefilled, self.width)
+            source = self.prefills[number]
+            shape = source.hidden.shape[1] // self.programs.lanes_per_shard, self.capacity.seats
         slots, seats = np.full((2, len(self.lanes), *shape), NOWHERE, np.int32)
         for i, lane in enumerate(self.lanes):
-            for row, alike in itertools.groupby([x for x in lane.queue if x.source == number], lambda x: x.source_row):
+            members = sorted((x for x in lane.queue if x.source == number), key=lambda x: x.source_row)
+            for row, alike in itertools.groupby(members, lambda x: x.source_row):
                 sequences = list(alike)
                 for copy, (sequence, seat) in enumerate(zip(sequences, lane.free_seats(sequences[0]), strict=False)):
                     lane.admit(sequence, seat)
@@ -258,19 +274,15 @@ class _Schedule:
             if not is_needed:
                 del sources[number]
 
-    def _prefill(self, number: int) -> Slots:
-        """For all lanes at once, when the first of them needs it."""
-        if number not in self.prefills:
-            count, members = self.capacity.prefilled, [[x for x in y.queue if x.source == number] for y in self.lanes]
-            by_row = [{x.source_row: x.request.prompt for x in own} for own in members]
-            prompts = [own.get(row, [0]) for own in by_row for row in range(count)]
-            self.prefills[number], routing = self.programs.prefill(
-                self.weights, None, padded_prompts(prompts, self.width)
-            )
-            for i, own in enumerate(members if routing is not None else ()):
-                for sequence in (x for x in own if x.prompt_routing is None):
-                    sequence.prompt_routing = routing[i * count + sequence.source_row, -len(sequence.request.prompt) :]
-        return self.prefills[number]
+    def _prefill(self, number: int, count: int, width: int) -> None:
+        """Of `count` prompts in each lane, when the first of the lanes needs it."""
+        members = [[x for x in lane.queue if x.source == number] for lane in self.lanes]
+        by_row = [{x.source_row: x.request.prompt for x in own} for own in members]
+        prompts = [own.get(row, [0]) for own in by_row for row in range(count)]
+        self.prefills[number], routing = self.programs.prefill(self.weights, None, padded_prompts(prompts, width))
+        for i, own in enumerate(members if routing is not None else ()):
+            for sequence in (x for x in own if x.prompt_routing is None):
+                sequence.prompt_routing = routing[i * count + sequence.source_row, -len(sequence.request.prompt) :]
 
     def _to_swap_out(self, lane: Lane, waiting_since: int) -> Sequence | None:
         """One that waits in a slot which another needs."""
@@ -279,7 +291,7 @@ class _Schedule:
         return next((x for x in lane.running if x in self.waiting and self.waiting[x].since <= waiting_since), None)
 
     def _swap_out(self) -> None:
-        number, chosen = next(self.swap_numbers), np.full(len(self.lanes), NOWHERE, np.int32)
+        number, chosen = next(self.source_numbers), np.full(len(self.lanes), NOWHERE, np.int32)
         for i, lane in enumerate(self.lanes):
             if sequence := self._to_swap_out(lane, self.decodes):
                 chosen[i], sequence.source, sequence.source_row = lane.shard_slot(sequence), number, 0
@@ -311,28 +323,42 @@ class _Schedule:
             lane.compact(count)
         self.slots, _ = self.programs.take(None, self.slots, chosen.ravel(), shares_prompts=True)
 
+    def _decoded(self, in_slots: list[Sequence | None]) -> TokenRecord:
+        cursors = Cursors(
+            np.stack([x.request.key if x else self.no_key for x in in_slots]),
+            *np.array([(x.length, x.end) if x else (0, 0) for x in in_slots], np.int32).T,
+        )._replace(halts=np.stack(list(map(self._halts, self.lanes))) if self.has_stops else None)
+        self.slots, record = self.programs.decode(self.weights, self.slots, cursors, steps=self.steps_per_call)
+        return cast(TokenRecord, record)
+
     def _decode(self) -> None:
         in_slots = [(lane, x if self._can_decode(x) else None) for lane in self.lanes for x in lane.slots]
-        cursors = Cursors(
-            np.stack([x.request.key if x else self.no_key for _, x in in_slots]),
-            *np.array([(x.length, x.stop) if x else (0, 0) for _, x in in_slots], np.int32).T,
-        )
-        self.slots, record = self.programs.decode(self.weights, self.slots, cursors, steps=self.steps_per_call)
+        record = self._decoded([x for _, x in in_slots])
         self.decodes += 1
         for slot, ((lane, sequence), count) in enumerate(zip(in_slots, record.mask.sum(1), strict=True)):
             if sequence:
                 sequence.append_sampled(type(record)(*(None if x is None else x[slot, :count] for x in record)))
-                if sequence.length == sequence.turn_end or record.tokens[slot, count - 1] in self.stops:
-                    self._end_turn(lane, sequence)
-                elif not sequence.budget:
-                    lane.pause(sequence)
+                sequence.has_ended = bool(record.tokens[slot, count - 1] in self.stops) or (
+                    sequence.length > self.sampler.sampling.min_new_tokens and sequence.meets_its_stop()
+                )
+                self._after_decoding(lane, sequence)
+
+    def _halts(self, lane: Lane) -> np.ndarray:
+        stops = {x.request.stop for x in lane.running if x.request.stop}
+        return np.any([np.zeros(self.sampler.policy.vocab_size, bool), *(x.last_tokens for x in stops)], 0)
+
+    def _after_decoding(self, lane: Lane, sequence: Sequence) -> None:
+        if sequence.has_ended or sequence.length == sequence.turn_end:
+            self._end_turn(lane, sequence)
+        elif not sequence.budget:
+            lane.pause(sequence)
 
     def _end_turn(self, lane: Lane, sequence: Sequence) -> None:
         if sequence.request.responder is None:
             return lane.release(sequence)
         with self._deferring_errors():
             answer = sequence.request.responder.end_turn(sequence.response().tokens.tolist())
-            self.waiting[sequence] = _Waiting(answer, lane, self.decodes)
+            self.waiting[sequence] = Waiting(answer, lane, self.decodes)
 
     def _take_answers(self) -> None:
         for sequence in [x for x, waiting in self.waiting.items() if waiting.answer.done()]:

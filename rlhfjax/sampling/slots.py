@@ -95,6 +95,8 @@ class Cursors(NamedTuple):
     lengths: Any
     """Of the response so far. A token depends on its sequence's key and on this."""
     ends: Any
+    halts: Any = None
+    """`[lanes, V]`, true at tokens after which a slot sits still, so that the host can look at its text."""
 
     @property
     def is_active(self) -> Any:
@@ -137,11 +139,12 @@ class SlotFunctions:
         tokens, logprobs, entropy, kept, *top = self._draw(cursors.keys, cursors.lengths, logits)
         values = None if weights.value_head is None else head_values(weights.value_head, slots.hidden)
         slots, routing = self.extend(weights, slots, tokens[:, None], is_active.astype(int))
-        ends = jnp.where(is_stop(self.policy, self.sampling, tokens), 0, cursors.ends)
+        halts = is_stop(self.policy, self.sampling, tokens)
+        ends = jnp.where(halts if cursors.halts is None else halts | cursors.halts[:, tokens].any(0), 0, cursors.ends)
         record = TokenRecord(
             tokens, is_active, logprobs, entropy, values, kept, jax.tree.map(lambda x: x[:, 0], routing), *top
         )
-        return slots, Cursors(cursors.keys, cursors.lengths + is_active, ends), record
+        return slots, cursors._replace(lengths=cursors.lengths + is_active, ends=ends), record
 
     def blank_record(self, weights: Weights, slots: Slots, cursors: Cursors, rows: int, columns: int) -> TokenRecord:
         shapes: TokenRecord = jax.eval_shape(self.step, weights, slots, cursors)[2]

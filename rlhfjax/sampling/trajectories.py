@@ -72,6 +72,12 @@ class Trajectory(NamedTuple):
     paused: Observation | None = None
     """If it is not finished: what it has yet to read, before it samples on."""
 
+    def emptied(self) -> Self:
+        """With no response, and the shortest prompt."""
+        response, versions = jax.tree.map(lambda x: x[:0], (self.response, self.versions))
+        routing = None if self.prompt_routing is None else self.prompt_routing[:1]
+        return self._replace(prompt=self.prompt[:1], prompt_routing=routing, response=response, versions=versions)
+
     def as_lists(self) -> list[Any]:
         """For msgpack."""
         return [list(x) if isinstance(x, tuple) else x for x in self]

@@ -1,12 +1,14 @@
 """One response or episode from its prompt to its score, which may span several rounds of sampling, and a restart."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlhfjax.data.reading.messages import Messages
 from rlhfjax.data.tokenizing.prompts import PromptSource
 from rlhfjax.sampling import Request, Trajectory
+from rlhfjax.sampling.lanes import Stop
 from rlhfjax.tasks.runner import EpisodeRunner
 
 
@@ -24,20 +26,32 @@ class Attempt:
     """As far as its latest round of sampling came."""
     record: str | None = None
     """The runner's, at that same point."""
+    forks: list[Trajectory] = field(default_factory=list)
+    """An agent's further sequences."""
 
     @property
     def is_finished(self) -> bool:
         return self.trajectory is not None and self.trajectory.paused is None
 
-    def request(self, max_new_tokens: int) -> Request:
+    def request(self, max_new_tokens: int, stop: Stop | None) -> Request:
         if self.runner is None:
-            return Request(self.prompt, self.key, self.limit or max_new_tokens, so_far=self.trajectory)
-        return Request(self.runner.prompt, self.key, self.runner.turn_end, self.runner, self.trajectory)
+            return Request(self.prompt, self.key, self.limit or max_new_tokens, so_far=self.trajectory, stop=stop)
+        return Request(self.runner.prompt, self.key, self.runner.turn_end, self.runner, self.trajectory, stop)
 
     def reach(self, trajectory: Trajectory) -> None:
         ended = bool(trajectory.ended and not (self.runner and self.runner.is_truncated))
         self.trajectory = trajectory._replace(ended=ended, limit=self.limit)
         self.record = self.runner.record() if self.runner else None
+
+    def transcript(self) -> Messages | None:
+        return self.runner.transcript() if self.runner else None
+
+    def saved(self) -> list[Any] | None:
+        """For msgpack; None if nothing has been sampled."""
+        return [self.trajectory.as_lists(), self.record] if self.trajectory else None
+
+    def load(self, saved: list[Any]) -> None:
+        self.trajectory, self.record = Trajectory.from_lists(saved[0]), saved[1]
 
 
 class Collected(NamedTuple):
@@ -62,3 +76,14 @@ class Collected(NamedTuple):
     def episodes(self) -> list[EpisodeRunner]:
         """Empty without tools or an environment."""
         return [x.runner for x in self.attempts if x.runner]
+
+    @property
+    def for_rewards(self) -> dict[str, Any]:
+        """The fields of `Sampled` that were known before sampling."""
+        names = dict.fromkeys(name for x in self.attempts for name in x.columns)
+        columns = {name: [x.columns.get(name) for x in self.attempts] for name in names}
+        return {"columns": columns, "step": self.step, "total_steps": self.total_steps}
+
+    @property
+    def sequences(self) -> list[list[Trajectory]]:
+        return [[x.trajectory, *x.forks] for x in self.attempts if x.trajectory]

@@ -176,7 +176,7 @@ class Episode:
 
     def _earn(self, method: str, value: Any) -> None:
         if value is not None:
-            self.rewards[-1] += _reward(method, value)
+            self.rewards[-1] += as_reward(f"--environment: {method}", value)
             self.is_rewarded = True
 
     async def _results(self, turn: Turn) -> Messages:
@@ -245,13 +245,13 @@ class Episode:
         return _FailedError()
 
 
-def _reward(method: str, value: Any) -> float:
+def as_reward(giver: str, value: Any) -> float:
     try:
         reward = math.nan if isinstance(value, str) else float(value)
     except (TypeError, ValueError, OverflowError):
         reward = math.nan
     if not abs(reward) < 3e38:
-        raise UserError(f"--environment: {method} gave the reward {quoted(value)}, not a finite number.")
+        raise UserError(f"{giver} gave the reward {quoted(value)}, not a finite number.")
     return reward
 
 

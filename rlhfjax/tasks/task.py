@@ -1,6 +1,7 @@
 """What a policy is asked, and how its answers are scored. Training and evaluation share it."""
 
 import json
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,11 +19,12 @@ from rlhfjax.rewards.weighted import Rewards
 from rlhfjax.sampling import Sampler, Sampling, Weights
 from rlhfjax.sampling.waiting import Steps, to_the_end, until_done
 from rlhfjax.tasks.attempts import Attempt, Collected
-from rlhfjax.tasks.episodes import COUNTS, Episode, Toolbox
+from rlhfjax.tasks.episodes import COUNTS, Toolbox
 from rlhfjax.tasks.failures import Failures
 from rlhfjax.tasks.open_episodes import OpenEpisodes
 from rlhfjax.tasks.options import TaskOptions
 from rlhfjax.tasks.runner import EpisodeCodec
+from rlhfjax.tasks.stop_texts import Vocabulary
 from rlhfjax.tasks.text import as_sampled, of_episodes, token_ids
 
 NARROWEST_OPENED = 16
@@ -51,8 +53,9 @@ class Task:
 
     def __init__(self, options: TaskOptions, model: Pretrained[Any], devices: Devices) -> None:
         self._options, self._model, self._devices = options, model, devices
-        renderer = Renderer.for_data(model.tokenizer, options)
-        self.toolbox = Toolbox(options, complain) if options.has_episodes else None
+        renderer = self._renderer = Renderer.for_data(model.tokenizer, options)
+        self._vocabulary = Vocabulary(model)
+        self.toolbox = Toolbox(options, complain) if options.has_toolbox else None
         self._episodes: OpenEpisodes | None = None
         if self.toolbox:
             codec = EpisodeCodec(self.toolbox, model, renderer, options.keep_special_tokens)
@@ -108,11 +111,11 @@ class Task:
     ) -> Steps[None]:
         """One round for these attempts, which are new or paused. The arguments are those of `Sampler.steps`."""
         attempts, longest = [x for batch in batches for x in batch if x], sampler.sampling.max_new_tokens
-        episodes, unneeded = self._episodes, attempts
+        episodes, unneeded, stop = self._episodes, attempts, self._vocabulary.stop(self._options.stop)
         try:
             if episodes:
                 yield from episodes.open([x for x in attempts if x.runner is None], longest)
-            requests = [[x.request(longest) if x else None for x in batch] for batch in batches]
+            requests = [[x.request(longest, stop) if x else None for x in batch] for batch in batches]
             width = self.width(attempts, width, sampler.sampling)
             trajectories = yield from sampler.steps(prepared, requests, width, group, version, pauses)
             finished = [x for x, found in zip(attempts, trajectories, strict=True) if not found.paused]
@@ -160,31 +163,33 @@ class Task:
 
     def scoring(self, collected: Collected, in_background: bool) -> Steps[Scores]:
         """As `scores`. The user's functions may run `in_background`, beside those of other batches."""
-        failures = {i: x.episode.failure for i, x in enumerate(collected.episodes) if x.episode.failure}
-        own, started = Scores(np.zeros(len(collected.attempts), np.float32)), None
+        unseen, own = self._without_rewards(collected), Scores(np.zeros(len(collected.attempts), np.float32))
+        started = None
         try:
             sampled = self._as_sampled(collected) if self.rewards else None
             if self.rewards and sampled is not None and in_background:
-                yield from until_done([started := self.rewards.start(sampled, failures)])
+                yield from until_done([started := self.rewards.start(sampled, unseen)])
             with fail_together():  # before a classifier, which needs all hosts
                 results = started.result() if started else None
             with fail_together():
                 if self.rewards and sampled is not None:
-                    own = self.rewards(sampled, failures, results)
-                own = self._with_episodes(own, [x.episode for x in collected.episodes], failures)
+                    own = self.rewards(sampled, unseen, results)
+                own = self._with_episodes(own, collected)
         finally:
             self.close_environments(collected.attempts)
         return self._of_all_hosts(own, collected)
 
+    def _without_rewards(self, collected: Collected) -> Container[int]:
+        """The attempts that no reward is to see."""
+        return {i for i, x in enumerate(collected.episodes) if x.episode.failure}
+
     def _as_sampled(self, collected: Collected) -> Sampled:
-        attempts, progress = collected.attempts, {"step": collected.step, "total_steps": collected.total_steps}
-        names = dict.fromkeys(name for x in attempts for name in x.columns)
-        columns = {name: [x.columns.get(name) for x in attempts] for name in names}
-        sources = [(x.runner or x).source for x in attempts]
-        sampled = as_sampled(self._model, token_ids(collected.trajectories), sources, columns=columns, **progress)
+        sources = [(x.runner or x).source for x in collected.attempts]
+        sampled = as_sampled(self._model, token_ids(collected.trajectories), sources, **collected.for_rewards)
         return of_episodes(self._model, sampled, collected.episodes) if self.toolbox else sampled
 
-    def _with_episodes(self, own: Scores, episodes: list[Episode], failures: dict[int, str]) -> Scores:
+    def _with_episodes(self, own: Scores, collected: Collected) -> Scores:
+        episodes = [x.episode for x in collected.episodes]
         if self.toolbox:
             if self.toolbox.gives_rewards:
                 earned = own.figures[f"reward/{self.toolbox.name}"] = np.array([x.earned for x in episodes], np.float32)
@@ -193,13 +198,13 @@ class Task:
                 applies = ~np.isnan(own.values if self.rewards else earned) | is_rewarded
                 own.values = np.where(applies, np.nansum([own.values, earned], 0), np.nan)
             own.figures |= {name: np.array([x.counts[name] for x in episodes]) for name in COUNTS}
-        own.failures |= failures
-        own.values[list(own.failures)] = np.nan
-        if self.toolbox or (self.rewards and self.rewards.can_fail):
-            own.figures["failed"] = np.array([i in own.failures for i in range(len(own.values))])
+        own.failures |= {i: x.failure for i, x in enumerate(episodes) if x.failure}
         return own
 
     def _of_all_hosts(self, own: Scores, collected: Collected) -> Scores:
+        own.values[list(own.failures)] = np.nan
+        if self._options.has_episodes or (self.rewards and self.rewards.can_fail):
+            own.figures["failed"] = np.array([i in own.failures for i in range(len(own.values))])
         # A function may log a figure on some hosts only.
         lists, seconds = zip(*map(json.loads, all_gather_texts(json.dumps([[*own.figures], own.seconds]))), strict=True)
         names = dict.fromkeys(name for of_host in lists for name in of_host)
@@ -209,8 +214,10 @@ class Task:
         if "failed" in figures:
             reason = next(iter(own.failures.values()), "")
             self._failures.check(figures["failed"] > 0, prompts, collected.step, reason)
+        values = np.where(self._lacks_a_term(figures, prompts), np.float32("nan"), values)
+        return Scores(values, figures, own.notes, seconds=max(seconds))
+
+    def _lacks_a_term(self, figures: dict[str, np.ndarray], prompts: np.ndarray) -> Any:
         terms = self.rewards.terms if self.rewards else []
         terms += [f"reward/{self.toolbox.name}"] if self.toolbox and self.toolbox.gives_rewards else []
-        for term in terms:
-            values = np.where(lacks_a_term(figures[term], prompts), np.float32("nan"), values)
-        return Scores(values, figures, own.notes, seconds=max(seconds))
+        return np.any([lacks_a_term(figures[term], prompts) for term in terms], 0)

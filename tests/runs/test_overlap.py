@@ -15,7 +15,7 @@ from rlhfjax import training
 from rlhfjax.errors import UserError
 from rlhfjax.hub import load_policy
 from rlhfjax.runs.online import OnlineJob
-from rlhfjax.sampling.scheduler import _Schedule
+from rlhfjax.sampling.scheduler import Schedule
 from scripts.pods.kill_and_resume import outcome
 from tests.runs.overlapping import RAGGED, ROWS, Counting, late
 from tests.tiny import flat, full_logits, read_jsonl
@@ -44,7 +44,9 @@ def seen(monkeypatch):
         return step(job, state, *arguments)
 
     monkeypatch.setattr(OnlineJob, "step", recorded_step)
-    monkeypatch.setattr(OnlineJob, "_rollout", lambda job, *x: found.batches.append(x[0]) or rollout(job, *x))
+    monkeypatch.setattr(
+        OnlineJob, "_rollout", lambda job, *x: found.batches.append([y for [y] in x[0]]) or rollout(job, *x)
+    )
     return found
 
 
@@ -204,7 +206,7 @@ def test_a_reward_that_sets_an_alarm_is_told_why_it_cannot(grpo, one_device):
 @slow
 def test_partial_rollouts_at_least_halve_the_decode_steps_of_a_long_tail(grpo, monkeypatch, one_device):
     """One response in sixteen has 40 tokens, and the others 4."""
-    batch, decode, counts = OnlineJob._prompt_batch, _Schedule._decode, []
+    batch, decode, counts = OnlineJob._prompt_batch, Schedule._decode, []
 
     def with_a_tail(job, split, rows, number, width):
         is_long = np.random.default_rng(number).permutation(len(rows)) < len(rows) // 16
@@ -222,7 +224,7 @@ def test_partial_rollouts_at_least_halve_the_decode_steps_of_a_long_tail(grpo, m
         return sum(counts) / sum(64 * line["response_length"] for line in lines)
 
     monkeypatch.setattr(OnlineJob, "_prompt_batch", with_a_tail)
-    monkeypatch.setattr(_Schedule, "_decode", counted)
+    monkeypatch.setattr(Schedule, "_decode", counted)
     assert steps_per_token(4) < steps_per_token(None) / 2
 
 

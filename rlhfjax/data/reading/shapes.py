@@ -14,7 +14,7 @@ from rlhfjax.data.reading.text_files import Record
 from rlhfjax.data.reading.tools import short_repr
 from rlhfjax.errors import UserError
 
-Need = Literal["prompts", "completions", "labelled", "pairs"]
+Need = Literal["prompts", "completions", "labelled", "pairs", "columns"]
 PROMPT_PARTS = ("prompt", "instruction", "messages")
 PAIR = ("chosen", "rejected")
 
@@ -261,3 +261,13 @@ def _implicit_prompt(cells: Cells, chosen: Content, rejected: Content) -> tuple[
     else:
         raise cells.refuse("chosen", "and its rejected answer must be both text or both messages.")
     return chosen[:length], [chosen[length:], rejected[length:]]
+
+
+class AnyShape:
+    """An agent makes its own prompts, so it gets each row as it is."""
+
+    def describe(self, first: Record) -> str:
+        return f"for the agent: {', '.join(map(repr, first[1]))}"
+
+    def read(self, record: Record) -> Example:
+        return Example(record[0], [], other_columns=record[1])

@@ -43,7 +43,19 @@ class ObservationEncoder:
     def of_prompt(self, messages: Messages, index: int, text: str, options: dict[str, Any]) -> list[int]:
         """A chat prompt, with `text` added to the message at `index`."""
         longer = [m | {"content": m["content"] + self._as_text(text) * (i == index)} for i, m in enumerate(messages)]
-        start, _, rest = self._renderer.prompt("An episode", longer, options).partition(_SEAM)
+        return self._of_rendered(self._renderer.prompt("An episode", longer, options))
+
+    def of_chat(self, messages: Messages, options: dict[str, Any]) -> list[int]:
+        """A chat prompt in which only the assistant's messages can hold special tokens."""
+        as_text = [m if m["role"] == "assistant" else m | {"content": self._as_text(m["content"])} for m in messages]
+        return self._of_rendered(self._renderer.prompt("The request", as_text, options))
+
+    def of_opening(self, text: str) -> list[int]:
+        """The start of a reply, with its special tokens."""
+        return self._encoded(text)
+
+    def _of_rendered(self, text: str) -> list[int]:
+        start, _, rest = text.partition(_SEAM)
         return PromptTokenizer(self._tokenizer)([start])[0] + self._encoded(rest)
 
     def of_messages(self, messages: Messages, calls: int, last_token: int, options: dict[str, Any]) -> list[int]:

@@ -121,3 +121,16 @@ class PromptEncoder:
         """A batch's other columns, with None where a row lacks one."""
         rows = [dict(pickle.loads(row)) for row in packed]
         return {name: [row.get(plain) for row in rows] for plain, name in self.other_columns.items()}
+
+
+class ColumnsEncoder(PromptEncoder):
+    """For an agent, whose prompts are not known ahead. Each may be as long as the limit."""
+
+    need: Need = "columns"
+
+    def encode(self, examples: list[Example], shape: Shape, counts: Counts) -> list[Row]:
+        row = {"tokens": [], "length": self._limit, "source": pickle.dumps((None, {}))}
+        return [row | {"other_columns": self._pack(x.other_columns)} for x in examples]
+
+    def show(self, row: Row) -> str:
+        return f"  first row: {excerpt(str(dict(pickle.loads(row['other_columns']))))}"

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from rlhfjax.data.reading.columns import DataOptions
 from rlhfjax.data.reading.messages import characters
-from rlhfjax.data.reading.shapes import Example, Need, Shape
+from rlhfjax.data.reading.shapes import AnyShape, Example, Need, Shape
 from rlhfjax.data.reading.sources import TRAIN_SPLITS, Source, records, source_name
 from rlhfjax.data.reading.text_files import MAX_ROW_CHARS, Record, too_large
 from rlhfjax.data.tokenizing.counts import Counts
@@ -85,7 +85,7 @@ def prepare(source: Source, encoder: Encoder, options: DataOptions, splits: tupl
     first = next(stream, None)
     if first is None:
         raise UserError(f"{name} has no rows.")
-    shape = Shape.of(first, encoder.need, options, encoder.wraps)
+    shape: Any = AnyShape() if encoder.need == "columns" else Shape.of(first, encoder.need, options, encoder.wraps)
     counts = Counts()
     digest, read, written = hashlib.sha256(), 0, 0
 
