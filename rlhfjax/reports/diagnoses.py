@@ -298,9 +298,9 @@ def _broken_prefix(w: Watch) -> str | None:
     if not (share := fmean(w.last("continued"))) < 0.5:
         return None
     return (
-        f"Only {share:.0%} of the calls that hold an earlier reply continue it, so the others are read and trained as new "
-        "sequences, which is slower. Unless that is meant, have the agent send each reply back as it came, with its "
-        "reasoning, and leave the earlier messages and the tools as they were."
+        f"Only {share:.0%} of the calls that hold an earlier reply continue it, so the others are read and trained as "
+        "new sequences, which is slower. Unless that is meant, have the agent send each reply back as it came, with "
+        "its reasoning, and leave the earlier messages and the tools as they were."
     )
 
 

@@ -4,7 +4,6 @@ import json
 from itertools import compress
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from flax.serialization import msgpack_restore, msgpack_serialize
 
@@ -31,8 +30,6 @@ class Row(NamedTuple):
 
 def _from_all_hosts(rows: dict[int, Row]) -> dict[int, Row]:
     """A transcript travels as JSON, since a model may write numbers and characters that msgpack cannot hold."""
-    if jax.process_count() == 1:
-        return rows
     fields = {str(place): [[x.as_lists() for x in own], json.dumps(rest)] for place, (own, *rest) in rows.items()}
     return {
         int(place): Row(list(map(Trajectory.from_lists, own)), *json.loads(rest))

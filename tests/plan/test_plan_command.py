@@ -130,7 +130,7 @@ def test_a_70b_model_from_the_hub_is_too_large_for_a_hosts_disk(shape, monkeypat
 
 def tries(settings, capacity, crowded=()):
     """What is proposed in turn, if the compiler always finds those phases crowded."""
-    phases = {name: {"working_bytes": 2 * capacity, "compiled": True} for name in crowded}
+    phases = {name: {"working_bytes": 2 * capacity, "compiled": True, "is_apart": False} for name in crowded}
     plan = {"fits": not crowded, "phases": phases, "resident_bytes": {}, "capacity_bytes": capacity}
     tried = []
 

@@ -210,7 +210,7 @@ def test_slots_and_microbatch_are_chosen_apart_and_shared_among_the_devices(job,
         rows = {"prefill": sizes[-1].rollout_slots, "reference": sizes[-1].microbatch_size}
         return "", 10**6 * rows.get(function, 1)
 
-    def programs(s, mesh):
+    def programs(s, *_):
         sizes.append(s)
         return dataclasses.replace(outline, phases={name: (name, ()) for name in outline.phases})
 

@@ -111,11 +111,11 @@ def test_groups_of_equal_scores_give_way_to_the_first_that_differ():
 
     def scored(first_token, scores):
         response = TokenRecord(*[np.ones(2, np.uint8)] * 4, None, None, None)
-        rows = [Row(Trajectory([first_token + i], None, response, True), written, [[0, 0.5]]) for i in range(8)]
+        rows = [Row([Trajectory([first_token + i], None, response, True)], written, [[0, 0.5]], {}) for i in range(8)]
         return Scored(rows, Scores(np.array(scores)), 1)
 
     found = scored(0, [1, 1, 0, 1, 2, 2, 3, 3]).refilled(scored(10, [5, 5, 0, 1, 5, 5, 1, 0]), np.arange(8), 2)
-    assert [row.trajectory.prompt for row in found.rows] == [[12], [13], [2], [3], [16], [17], [6], [7]]
+    assert [row.trajectories[0].prompt for row in found.rows] == [[12], [13], [2], [3], [16], [17], [6], [7]]
     assert found.rows[0].transcript == written
     assert found.token_scores(np.arange(8), 2).tolist() == [[0.5, x - 0.5] for x in (0, 1, 0, 1, 1, 0, 3, 3)]
 

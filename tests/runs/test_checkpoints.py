@@ -7,6 +7,7 @@ import resource
 import shutil
 import signal
 import sys
+import time
 
 import datasets
 import pytest
@@ -134,5 +135,8 @@ def test_a_disk_that_fills_during_a_save_leaves_the_checkpoint_before(run, tmp_p
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         monkeypatch.setattr(offline.OfflineJob, "step", step)
+    files = None  # a process that exits would take the writes that were under way with it
+    while files != (files := sorted((tmp_path / "run/checkpoints").rglob("*"))):
+        time.sleep(0.5)
     assert [line["step"] for line in run(2)] == [0, 1]
     assert kept(tmp_path / "run") == [1, 2]

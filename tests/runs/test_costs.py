@@ -79,7 +79,7 @@ def test_the_next_batch_is_made_and_the_last_step_logged_once_the_devices_have_w
 
     for method, name in (("step", "sample"), ("prepare", "prepare")):
         noted(online.OnlineJob, method, name)
-    noted(online.Task, "scores", "wait")
+    noted(online.Scored, "of", "wait")
     noted(journal.Journal, "record", "log")
     lines = train_grpo(grpo_settings(tiny_model, tmp_path / "run", steps=4, max_prompt_tokens=4))
     assert " ".join(events).split(" sample ")[3:] == ["prepare log wait", "log wait log"]

@@ -130,8 +130,8 @@ def test_a_branch_with_another_reward_starts_its_score_moments_anew(finished, ag
     def hundreds(prompts, responses):
         return [100 + len(text) for text in responses]
 
-    started = []
-    monkeypatch.setattr(OnlineJob, "start", lambda _, state: started.append(float(state.score_moments.count)))
+    started, start = [], OnlineJob.start
+    monkeypatch.setattr(OnlineJob, "start", lambda *x: started.append(float(x[1].score_moments.count)) or start(*x))
     for name, reward in (("same", scripted()), ("other", hundreds)):
         again(branch_from=finished.out, out=tmp_path / name, reward=reward, steps=5)
     assert started == [32, 0]

@@ -145,11 +145,16 @@ OURS = {
         ("logprobs", "old_logprobs"),
         False,
     ),
+    "masked_importance_weights": (
+        lambda b, _=None: rl.masked_importance_weights(b.logprobs, b.old_logprobs, mask=b.mask),
+        ("logprobs", "old_logprobs"),
+        False,
+    ),
     "kto_loss": (kto, ("mismatched_logratios",), False),
 }
 # These take no mask, or are covered inside another.
 APART = {"sample_tokens", "allowed_tokens", "adapt_kl_coef", "kto_reference_point", "soft_length_penalty"}
-APART |= {"aggregate_loss"}
+APART |= {"aggregate_loss", "score_centering"}
 IN_TEST_LOSS_CHECKS = {f"{name}_loss" for name in ("gspo", "cispo", "sapo", "ipo", "simpo", "odds_ratio")}
 
 

@@ -1,4 +1,4 @@
-"""Agents that own their loop. They call the model through OpenAI's chat completions, and the very tokens are trained."""
+"""Agents that own their loop. They call the model through OpenAI's chat completions, whose very tokens are trained."""
 
 from importlib.util import find_spec
 
