@@ -1,6 +1,7 @@
 """PEFT's LoRA folders, in and out."""
 
 import json
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -27,6 +28,8 @@ HARMLESS_OPTIONS = {"task_type", "inference_mode", "lora_dropout", "fan_in_fan_o
 HARMLESS_OPTIONS |= {"megatron_core", "qalora_group_size", "runtime_config", "eva_config", "unsloth_fixed"}
 # Other ways to start an adapter also change the weights under it.
 PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
+TARGET_SETS = {"all-linear": (), "qv": ("query", "value", "qkv", "cross_query", "cross_value")}
+"""In our names. Unless it is told otherwise, PEFT adapts the second: whatever computes queries and values."""
 
 
 class Adapter:
@@ -47,6 +50,7 @@ class Adapter:
         with reading(checkpoint.folder / ADAPTER_CONFIG):
             self.rank = int(options["r"])
             self._scale = options["lora_alpha"] / (self.rank**0.5 if options.get("use_rslora") else self.rank)
+            self.alpha: float = options["lora_alpha"] * (self.rank**0.5 if options.get("use_rslora") else 1)
         trained_on = checkpoint.json(BASE_STORAGE)
         self.quantize, self.base_fingerprint = trained_on.get("quantize"), trained_on.get("fingerprint")
         """How its base was stored in training, and what tells that base from others, if rlhfjax trained it."""
@@ -110,6 +114,25 @@ class Adapter:
         return pairs
 
 
+def target_modules(architecture: Architecture, params: Params, targets: Collection[str]) -> Collection[str]:
+    """Our names for the matrices that PEFT's `target_modules` would choose, by the ends of their names in a block."""
+    if sets := sorted(TARGET_SETS.keys() & targets):
+        require(len(targets) == 1, f"--lora-targets {sets[0]} is a whole set of matrices. Give it alone.")
+        return TARGET_SETS[sets[0]]
+    ours = {
+        re.split(r"\.\d+(?=\.)", architecture.module_names(path, (1,))[0], maxsplit=1)[-1]: path[1]
+        for path in block_matrices(params)
+    }
+    found = {target: [ours[name] for name in ours if name.endswith(f".{target}")] for target in targets}
+    unknown = [target for target, modules in found.items() if not modules]
+    require(
+        not unknown,
+        f"--lora-targets: this model's blocks have no matrix {' or '.join(unknown)}. Choose among "
+        f"{', '.join(sorted({name.rpartition('.')[2] for name in ours}))}; or {' or '.join(TARGET_SETS)}.",
+    )
+    return {module for modules in found.values() for module in modules}
+
+
 def _as_peft_stores(factor: np.ndarray, side: str) -> np.ndarray:
     """From `[in, out]`, or `[experts, in, out]`: A as `[experts * rank, in]`, and B as `[out, rank * experts]`."""
     return factor.mT.reshape(-1, factor.shape[-2]) if side == "A" else factor.T.reshape(factor.shape[-1], -1)
@@ -123,9 +146,14 @@ def _wrapper_name(parameter: str, targets: Collection[str]) -> str:
 
 
 def adapter_files(
-    architecture: Architecture, params: Params, base: str, fingerprint: str | None, task: str
+    architecture: Architecture,
+    params: Params,
+    base: str,
+    fingerprint: str | None,
+    task: str,
+    alpha: float | None = None,
 ) -> dict[str, bytes]:
-    """By name, with the config last."""
+    """By name, with the config last. PEFT scales by `alpha` / rank, so that is taken out of the weights."""
     tensors: dict[str, Any] = {}
     adapted, heads, rank, weights = set(), set(), 0, flatten_dict(adapter_of(params))
     of_experts = (
@@ -139,6 +167,8 @@ def adapter_files(
             tensors[architecture.tensor_names(path, ())[0]] = weight.T
             continue
         side, rank = ("A", weight.shape[-1]) if path[-1] == "lora_down" else ("B", rank)
+        if side == "B" and alpha:
+            weight = weight / np.float32(alpha / weight.shape[-2])
         if path[1] in EXPERT_MODULES:
             modules = [_wrapper_name(name, parameters) for name in modules]
         else:
@@ -156,7 +186,7 @@ def adapter_files(
         "task_type": task,
         "base_model_name_or_path": base,
         "r": rank,
-        "lora_alpha": rank,
+        "lora_alpha": int(alpha) if alpha and alpha == int(alpha) else alpha or rank,
         "target_modules": sorted(adapted if is_ambiguous else short),
         **({"target_parameters": parameters} if parameters else {}),
         "modules_to_save": sorted(heads) or None,

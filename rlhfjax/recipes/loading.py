@@ -10,8 +10,9 @@ from jax.sharding import Mesh
 
 from rlhfjax.core.protocols import Params
 from rlhfjax.data.tokenizing.tokens import feeds_encoder
-from rlhfjax.errors import UserError, require, require_not_negative
+from rlhfjax.errors import UserError, require, require_not_negative, require_positive
 from rlhfjax.hub import Pretrained, load_classifier, load_policy
+from rlhfjax.hub.adapters import target_modules
 from rlhfjax.hub.weights import Storage
 from rlhfjax.models.networks.layers import RematPolicy
 from rlhfjax.models.quantization import Quantization
@@ -22,6 +23,10 @@ from rlhfjax.parallel.devices import Dtype
 class ModelOptions:
     lora_rank: int = 0
     """Train LoRA adapters of this rank, and not the weights themselves; 0 trains the weights."""
+    lora_alpha: float | None = None
+    """As in PEFT, the adapter's product is scaled by this over the rank."""
+    lora_targets: tuple[str, ...] = ()
+    """The matrices to adapt, by transformers' names, as in q_proj v_proj; or qv, for those of queries and values."""
     quantize: Quantization | None = None
     """With LoRA, hold the matrices under the adapter in 4 or 8 bits."""
     dtype: Dtype | None = None
@@ -34,6 +39,8 @@ class ModelOptions:
 
     def __post_init__(self) -> None:
         require_not_negative(self, "lora_rank")
+        require_positive(self, "lora_alpha")
+        require(not isinstance(self.lora_targets, str), "lora_targets must be a list of names, and not one text.")
         require(
             self.dtype in (None, "float32", "bfloat16"), f"--dtype must be float32 or bfloat16, not {self.dtype!r}."
         )
@@ -42,6 +49,12 @@ class ModelOptions:
     @property
     def storage(self) -> Storage:
         return self.quantize or ("checkpoint" if self.lora_rank else "float32")
+
+    def lora_options(self, model: Pretrained[Any], params: Params) -> dict[str, Any]:
+        """The keywords of `init_lora`."""
+        assert model._source is not None
+        modules = target_modules(model._source.architecture, params, self.lora_targets)
+        return {"alpha": self.lora_alpha, "modules": modules}
 
 
 class Loader(NamedTuple):

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+import optax
+
 from rlhfjax.errors import require
 
 Preset = Literal["dapo", "dr-grpo", "gspo", "cispo"]
@@ -26,6 +28,8 @@ def preset_settings(given: dict[str, Any], batch_size: int) -> dict[str, Any]:
     name = given["preset"]
     require(name in PRESETS, f"--preset must be one of {', '.join(PRESETS)}, not {name!r}.")
     settings = FOR_REASONING | PRESETS[name] | {"learning_rate": 1e-5 if given.get("lora_rank") else 1e-6}
+    if isinstance(given.get("optimizer"), optax.GradientTransformation):  # it has its own rate
+        settings = {name: value for name, value in settings.items() if name not in ("learning_rate", "warmup_steps")}
     settings["no_reference"] = not any(given.get(flag) for flag in KL_SETTINGS)
 
     # As many updates as the paper's, unless that would leave less than a group in each.

@@ -18,12 +18,11 @@ from rlhfjax.recipes.optimizer import OptimizerOptions
 
 @dataclass(frozen=True, kw_only=True)
 class _Locations:
-    """A class of their own, so that they come first in --help."""
-
     model: str | Path
     """A hub name, a model's folder, a run folder, one of its checkpoints, or a PEFT adapter to go on training."""
     data: Source
-    """A JSONL, JSON, CSV, TSV, Parquet or text file, compressed or not; or a hub name, with an optional :split."""
+    """A JSONL, JSON, CSV, TSV, Parquet or text file, compressed or not; a hub name, with an optional :split; or
+    reasoning-gym:NAME."""
     out: str | Path
     """The run folder, or a gs:// address. The same command resumes the run in it."""
     eval_data: Source | None = None
@@ -106,6 +105,10 @@ class RunSettings(HostOptions, MonitoringOptions, DataOptions, ModelOptions, Opt
         """For --help: what the settings whose default is None come to."""
         return {
             "learning_rate": f"{cls.usual_rate:g}, or {10 * cls.usual_rate:g} with --lora-rank",
+            "lora_alpha": "the rank, or that of the adapter which --model names",
+            "lora_targets": "every matrix in the blocks",
+            "adam_betas": "the optimiser's own: 0.9 0.999 for Adam",
+            "adam_epsilon": "the optimiser's own: 1e-08 for Adam",
             "dtype": "bfloat16 on an accelerator that has it, and else float32",
             "microbatch_size": "as many as fit in memory",
         }
@@ -120,7 +123,7 @@ class RunSettings(HostOptions, MonitoringOptions, DataOptions, ModelOptions, Opt
 
     @property
     def optimizer_options(self) -> OptimizerOptions:
-        return section(self, OptimizerOptions, learning_rate=self.peak_rate)
+        return section(self, OptimizerOptions, learning_rate=None if self.has_own_rate else self.peak_rate)
 
     @property
     def updates_per_step(self) -> int:

@@ -57,7 +57,7 @@ def export(run: str | Path, options: ExportOptions) -> None:
         require(are_finite(params), f"{checkpoint} holds weights that are not finite. Choose an earlier --step.")
         with hosts.fail_together(), as_os_error():
             if options.adapter:
-                export_adapter(options.out, model, params)
+                export_adapter(options.out, model, params, alpha=settings.get("lora_alpha"))
             else:
                 has_head = config["command"] == "ppo" and not settings.get("critic")
                 value_head = _value_head(checkpoint, model.config) if has_head else None

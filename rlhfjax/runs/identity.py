@@ -12,9 +12,10 @@ from rlhfjax.parallel.hosts import HostOptions
 from rlhfjax.recipes.best import Best
 from rlhfjax.recipes.online import EvalSampling
 from rlhfjax.recipes.settings import MonitoringOptions, RunSettings
-from rlhfjax.reports.logs import FORMAT
-from rlhfjax.runs.migration import Config
-from rlhfjax.storage.locations import is_same_place
+from rlhfjax.reports.logs import FORMAT, METRICS, each_line
+from rlhfjax.runs.checkpoints import find_run
+from rlhfjax.runs.migration import Config, open_run
+from rlhfjax.storage.locations import is_same_place, locate, names_in
 from rlhfjax.user_code import CODE_SUFFIX
 
 MOVABLE_SETTINGS = {"model", "reference", "critic", "data", "eval_data", "chat_template", "out", "branch_from"}
@@ -46,18 +47,19 @@ def _as_json(values: dict[str, Any]) -> dict[str, Any]:
 
 def new_config(settings: RunSettings) -> Config:
     rows = {name: _describe(x) for name in ("data", "eval_data") if isinstance(x := getattr(settings, name), list)}
+    optimizer = {"optimizer": "<optax>"} if settings.has_own_rate else {}
     return {
         "rlhfjax_format": FORMAT,
         "id": uuid.uuid4().hex[:12],
         "command": settings.command,
-        "settings": _as_json(vars(settings) | rows),
+        "settings": _as_json(vars(settings) | rows | optimizer),
         "digests": {},
     }
 
 
 def holds_python_objects(config: Config) -> bool:
     """Whether a setting was a function or rows in memory, which no command line can name."""
-    settings = (config["settings"].get(name) for name in ("data", "eval_data", *CODE_SETTINGS))
+    settings = (config["settings"].get(name) for name in ("data", "eval_data", "optimizer", *CODE_SETTINGS))
     values = (x for value in settings for x in (value if isinstance(value, list) else [value]))
     return any(str(x).startswith("<") and str(x).endswith(">") for x in values)
 
@@ -66,6 +68,15 @@ def with_added_settings(stored: Config, kind: type[RunSettings]) -> Config:
     """A setting that a run did not record stood at its default."""
     defaults = _as_json({field.name: field.default for field in dataclasses.fields(kind)})
     return stored | {"settings": defaults | stored["settings"]}
+
+
+def earlier_settings(out: str | Path | None, branch_from: str | Path | None) -> dict[str, Any] | None:
+    """Those of the run that goes on in `out`: its own if it has made a step, or else its parent's."""
+    folder = locate(out) if out else None
+    config = folder and open_run(folder)
+    if folder and config and (any(each_line(folder / METRICS)) or names_in(folder / "checkpoints")):
+        return config["settings"]
+    return find_run(str(branch_from), "--branch-from ")[1]["settings"] if branch_from else None
 
 
 def kept_settings(stored: Config, config: Config) -> dict[str, Any]:
@@ -111,5 +122,8 @@ def changes_to_note(stored: Config, config: Config, step: int, steps: int) -> It
             owner = name.removesuffix(CODE_SUFFIX).replace("advantages", "advantage function")
             yield f"The {owner}'s code has changed: steps before {step} used the old code."
     before, now = stored["settings"], config["settings"]
-    if now["schedule"] != "constant" and any(before[name] != now[name] for name in ("steps", "epochs")):
+    has_other_length = any(before[name] != now[name] for name in ("steps", "epochs"))
+    if has_other_length and now["schedule"] in ("linear", "cosine"):
         yield f"The {now['schedule']} schedule now falls over {steps} steps, so the rate jumps."
+    elif has_other_length and (now["warmup_ratio"] or 0) * steps > step:
+        yield f"The warm-up is now a share of {steps} steps, so the rate jumps."

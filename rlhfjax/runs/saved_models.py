@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from rlhfjax.core.protocols import Params
 from rlhfjax.data.tokenizing.rendering import Renderer
-from rlhfjax.errors import UserError, require
+from rlhfjax.errors import UserError, flag, require
 from rlhfjax.hub import Pretrained, load_classifier
 from rlhfjax.hub.source import Source
 from rlhfjax.hub.weights import Storage
@@ -23,6 +23,7 @@ from rlhfjax.recipes.defaults import with_eos
 from rlhfjax.recipes.loading import Loader, ModelOptions, load_for_text
 from rlhfjax.recipes.recipe import Settings
 from rlhfjax.runs.checkpoints import find_checkpoint, load_part, names_checkpoint
+from rlhfjax.runs.identity import earlier_settings
 from rlhfjax.runs.migration import open_run
 from rlhfjax.runs.starting_weights import ROLES, kept_copy
 from rlhfjax.storage.locations import locate
@@ -63,11 +64,12 @@ class SavedModel:
         return self._checkpoint is not None
 
     @property
-    def adapter(self) -> tuple[int, Quantization | None] | None:
-        """Its rank, and how its base is stored, if it is an adapter or a LoRA run's checkpoint."""
+    def adapter(self) -> ModelOptions | None:
+        """Its rank and alpha, and how its base is stored, if it is an adapter or a LoRA run's checkpoint."""
         if self._checkpoint:
-            return (self._options.lora_rank, self._options.quantize) if self._options.lora_rank else None
-        return (self.source.adapter.rank, self.source.adapter.quantize) if self.source.adapter else None
+            return self._options if self._options.lora_rank else None
+        held = self.source.adapter
+        return ModelOptions(lora_rank=held.rank, lora_alpha=held.alpha, quantize=held.quantize) if held else None
 
     @property
     def is_classifier(self) -> bool:
@@ -101,7 +103,8 @@ class SavedModel:
 
     @property
     def _options(self) -> ModelOptions:
-        return ModelOptions(lora_rank=self._settings.get("lora_rank", 0), quantize=self._settings.get("quantize"))
+        names = self._settings.keys() & {"lora_rank", "lora_alpha", "lora_targets", "quantize"}
+        return ModelOptions(**{name: self._settings[name] for name in names})
 
     def _start_unchanged(self, load: Load, mesh: Mesh | None, as_classifier: bool) -> Loaded:
         model, params = self.start().load(load, self._options.storage, mesh, as_classifier)
@@ -127,7 +130,7 @@ class SavedModel:
         if rank := self._options.lora_rank:
             require(not gets_a_head, f"{self.name} adapts a language model, and cannot be given a head. {EXPORT_FIRST}")
             model, base = self._start_unchanged(load, mesh, as_classifier)
-            trained = init_lora(jax.random.key(0), base, rank)
+            trained = init_lora(jax.random.key(0), base, rank, **self._options.lora_options(model, base))
             trained = trained if mesh is None else place_weights(trained, mesh)
         else:
             model, base = self.start().load(load, "float32", mesh, as_classifier)
@@ -159,15 +162,23 @@ def without_checkpoints(s: Any) -> Any:
 
 
 def with_adapter_rank(settings: Settings, model: SavedModel) -> Settings:
-    """A run that starts from an adapter is a LoRA run of that adapter's rank, over the base that it had."""
+    """A run that starts from an adapter is a LoRA run of that adapter's rank and alpha, over the base that it had.
+
+    One that resumes or branches keeps the alpha that it recorded. An alpha that is the rank is recorded as None.
+    """
     if model.adapter:
-        rank, quantize = model.adapter
+        rank, quantize = model.adapter.lora_rank, model.adapter.quantize
         require(
             settings.lora_rank in (0, rank),
             f"--model {settings.model} is an adapter of rank {rank}, and trains on at that rank. "
             "Leave out --lora-rank, or start from its merged weights.",
         )
-        return dataclasses.replace(settings, lora_rank=rank, quantize=settings.quantize or quantize)
+        earlier = earlier_settings(settings.out, settings.branch_from)
+        alpha = settings.lora_alpha or (earlier.get("lora_alpha") if earlier else model.adapter.lora_alpha)
+        alpha = None if alpha == rank else alpha
+        return dataclasses.replace(settings, lora_rank=rank, lora_alpha=alpha, quantize=settings.quantize or quantize)
+    for name in ("lora_alpha", "lora_targets"):
+        require(settings.lora_rank or not getattr(settings, name), f"{flag(name)} needs --lora-rank.")
     require(
         not (settings.lora_rank and model.is_checkpoint),
         f"An adapter must name a base that PEFT can load, and {settings.model} is a checkpoint. {EXPORT_FIRST}",
@@ -176,4 +187,4 @@ def with_adapter_rank(settings: Settings, model: SavedModel) -> Settings:
         settings.lora_rank or not settings.quantize,
         "Quantised weights cannot be trained, only adapters over them. Add --lora-rank 16 to --quantize.",
     )
-    return settings
+    return dataclasses.replace(settings, lora_alpha=None) if settings.lora_alpha == settings.lora_rank else settings
