@@ -1,4 +1,4 @@
-"""The usual rewards: a maths answer, an exact match and a format."""
+"""The usual rewards: a maths answer, an exact match, a format, and Reasoning Gym's own scores."""
 
 import re
 import threading
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from rlhfjax.data.reading.columns import plain_name
+from rlhfjax.data.reading.reasoning_gym import TASK_COLUMN, gym_task, require_gym
 from rlhfjax.data.reading.tools import from_json
 from rlhfjax.errors import UserError, require
 from rlhfjax.rewards.responses import Sampled, Scores
@@ -23,6 +24,7 @@ FINAL_COLUMNS = (
 WORKED_COLUMNS = ("solution", "completion", "response", "output")
 """They may hold the working too, so they are read only where no column may hold the final answer alone."""
 MATH_SECONDS = 5
+NAMES = ("math", "exact-match", "pattern", "reasoning-gym")
 _HEADING = re.compile(r"^#{4,}(?=.*[^\W\d]{2}.*\n\s*\S)", re.MULTILINE)  # Markdown's: words, with text below
 _BOLD = re.compile(r"(?<![\w)])\*\*(.+?)\*\*")
 _DELIMITED = re.compile(r"(?<!\\)\$|\\[(\[]|\\boxed")
@@ -35,16 +37,21 @@ class UndecidedError(Exception):
 
 def is_built_in(source: object) -> bool:
     """A folder of the same name is a classifier."""
-    if not isinstance(source, str) or source.partition(":")[0] not in ("math", "exact-match", "pattern"):
+    if not isinstance(source, str) or source.partition(":")[0] not in NAMES:
         return False
     return ":" in source or not Path(source).is_dir()
 
 
-def final_answer(text: str) -> str:
-    """What follows any reasoning; of that, what the last answer tags hold, or what follows GSM8K's ####."""
+def tagged_answer(text: str) -> str:
+    """What follows any reasoning; and of that, what the last answer tags hold, if it has any."""
     text = text.rpartition("</think>")[2].partition("<think>")[0]
     tagged = re.findall(r"<answer>(.*?)</answer>", text, re.DOTALL)
-    return _HEADING.sub("", tagged[-1] if tagged else text).rpartition("####")[2].strip()
+    return (tagged[-1] if tagged else text).strip()
+
+
+def final_answer(text: str) -> str:
+    """The tagged answer, or of that what follows GSM8K's ####."""
+    return _HEADING.sub("", tagged_answer(text)).rpartition("####")[2].strip()
 
 
 def _with_opening(prompt: str, response: str) -> str:
@@ -94,15 +101,38 @@ def math_match(response: str, answer: str) -> float | None:
     return 0.0
 
 
+def gym_score(response: str, problem: dict[str, Any]) -> float:
+    """As the problem's own task scores it, which may be with partial credit."""
+    metadata = from_json(problem["metadata"])
+    task = problem.get(TASK_COLUMN) or (isinstance(metadata, dict) and metadata.get("source_dataset"))
+    require(task, "--reward reasoning-gym: a row's metadata must name its task, as source_dataset.")
+    scorer, answer = gym_task(task), tagged_answer(response)
+    try:
+        return float(scorer.score_answer(answer, problem | {"metadata": metadata}))
+    except Exception as error:
+        raise UndecidedError(f"Reasoning Gym raised {error!r:.100} on the answer {answer[-60:]!r}") from error
+
+
 @dataclass(frozen=True)
 class BuiltInReward:
     name: str
-    score: Callable[[str, str], float | None]
+    score: Callable[[str, Any], float | None]
     """(response, reference answer) -> score."""
     column: str | None = None
 
+    @property
+    def can_fail(self) -> bool:
+        return self.score in (math_match, gym_score)
+
+    def _accepted(self, batch: Sampled) -> Iterable[list[Any]]:
+        """The reference answers of each row."""
+        if self.score is gym_score:
+            names = list(map(plain_name, batch.columns))
+            return ([dict(zip(names, row, strict=True))] for row in zip(*batch.columns.values(), strict=True))
+        return map(_answer_texts, batch.columns[self.column]) if self.column else [[""]] * len(batch)
+
     def __call__(self, batch: Sampled) -> Scores:
-        answers = map(_answer_texts, batch.columns[self.column]) if self.column else [[""]] * len(batch)
+        answers = self._accepted(batch)
         responses = map(_with_opening, *batch.tagged) if self.column else batch.tagged.responses
         scores = Scores(np.full(len(batch), np.nan))
         for row, (response, accepted) in enumerate(zip(responses, answers, strict=True)):
@@ -120,8 +150,17 @@ class BuiltInReward:
 
 
 def built_in_reward(source: str, columns: Iterable[str]) -> BuiltInReward:
-    """`source` is pattern:REGEX, or math or exact-match with an optional :COLUMN."""
+    """`source` is reasoning-gym, pattern:REGEX, or math or exact-match with an optional :COLUMN."""
     name, _, argument = source.partition(":")
+    if name == "reasoning-gym":
+        require_gym("--reward reasoning-gym")
+        present = {plain_name(column): column for column in columns}
+        require(
+            not argument and {"answer", "metadata"} <= present.keys(),
+            "--reward reasoning-gym takes no task's name, and needs the columns answer and metadata, as "
+            "--data reasoning-gym:NAME has them.",
+        )
+        return BuiltInReward(name, gym_score, present["answer"])
     if name == "pattern":
         require(argument, "--reward pattern needs a regular expression, as in pattern:'<answer>.+</answer>'.")
         try:

@@ -20,8 +20,8 @@ def is_function(source: RewardSource) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class RewardOptions:
     reward: RewardSource | tuple[RewardSource, ...] | list[RewardSource] | None = None
-    """A classifier (a hub name, a folder or a reward run); file.py:function; or math, exact-match or pattern:REGEX.
-    Give it several times for several rewards."""
+    """A classifier (a hub name, a folder or a reward run); file.py:function; or math, exact-match, reasoning-gym or
+    pattern:REGEX. Give it several times for several rewards."""
     reward_weights: tuple[float, ...] = ()
     """One weight for each reward; by default all are 1. A response's score is the weighted sum."""
     reward_label: str | None = None

@@ -6,11 +6,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from rlhfjax.tasks import open_env
 from rlhfjax.tasks.workers import Worker, ending_if_frozen
-from rlhfjax.user_code import event_loop
+from rlhfjax.user_code import event_loop, import_function
 
 _unclosed: dict["Instance", float | None] = {}
 """With the limit on each one's calls. Whoever takes an instance out of here closes it."""
+
+
+def load_environment(source: str | Callable[[], Any] | None) -> Callable[[], Any] | None:
+    """What makes an instance, from file.py:Class or openenv:MODULE:CLASS."""
+    if not isinstance(source, str):
+        return source
+    is_open_env = source.startswith(open_env.PREFIX)
+    return open_env.open_env_factory(source) if is_open_env else import_function("--environment", source)
 
 
 class Instance:

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from rlhfjax.data.reading.columns import TEMPLATE_PARTS, plain_name
+from rlhfjax.data.reading.columns import REQUEST_COLUMN, TEMPLATE_PARTS, plain_name
 from rlhfjax.data.reading.messages import LABELS, Content, Messages, read_messages
 from rlhfjax.data.reading.text_files import Record, check_row
 from rlhfjax.data.reading.tools import MalformedError, as_json, from_json, read_definitions, short_repr, without_nulls
@@ -46,12 +46,15 @@ class Cells:
         return self.text(part) if self.has(part) else ""
 
     def content(self, part: str) -> Content:
-        return self.messages(part) if isinstance(self.value(part), list | dict) else self.text(part)
+        is_structured = isinstance(self.value(part), list | dict) or self._columns[part] == REQUEST_COLUMN
+        return self.messages(part) if is_structured else self.text(part)
 
     def messages(self, part: str) -> Messages:
         value = self._list(part)
         if len(value) == 1 and isinstance(value[0], dict) and isinstance(value[0].get("messages"), list):
             value = self._request_messages(value[0])
+        elif len(value) == 1 and isinstance(value[0], dict) and self._columns[part] == REQUEST_COLUMN:
+            value = self._request_messages(_as_chat_request(value[0]))
         if not value:
             raise self.refuse(part, "holds no messages. Remove the row.")
         if len(value) > MAX_MESSAGES:
@@ -151,3 +154,12 @@ class Cells:
         unused = (key for key, value in request.items() if key not in ("messages", "tools") and value is not None)
         self.notes.update(f"with the unused request key {short_repr(key)}" for key in unused)
         return request["messages"]
+
+
+def _as_chat_request(request: dict[str, Any]) -> dict[str, Any]:
+    """In the Responses API, the input may be one text, and the system message may stand apart."""
+    others = dict(request)
+    given, instructions = others.pop("input", None) or [], others.pop("instructions", None)
+    messages = given if isinstance(given, list) else [{"role": "user", "content": given}]
+    system = [{"role": "system", "content": instructions}] if instructions and messages else []
+    return others | {"messages": system + messages}

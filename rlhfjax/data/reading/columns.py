@@ -9,9 +9,11 @@ from typing import Any, Literal
 
 from rlhfjax.errors import UserError, first_line, require
 
+REQUEST_COLUMN = "responses_create_params"
+"""NeMo Gym's, which holds a request in the form of OpenAI's Responses API."""
 # The names recognised for each part, best first.
 NAMES = {
-    "prompt": ("prompt", "question", "query"),
+    "prompt": (REQUEST_COLUMN, "prompt", "question", "query"),
     "completion": ("completion", "response", "output", "answer"),
     "chosen": ("chosen", "preferred_output"),
     "rejected": ("rejected", "non_preferred_output"),
@@ -37,7 +39,7 @@ class ChatOptions:
     chat: bool | None = None
     """Send each plain prompt as a user's message, through the chat template. By default, a chat model gets that."""
     chat_template: str | None = None
-    """A Jinja file that replaces the model's chat template."""
+    """A Jinja file, or its text, that replaces the model's chat template."""
     chat_template_kwargs: str | dict[str, Any] | None = None
     """Variables for the chat template, as JSON such as {"enable_thinking": false}. A row's own override them."""
     system_prompt: str | None = None

@@ -8,9 +8,11 @@ from typing import Any, TypeAlias
 
 import pyarrow.parquet as pq
 
+from rlhfjax.data.reading import reasoning_gym
 from rlhfjax.data.reading.columns import DataOptions
 from rlhfjax.data.reading.csv_files import csv_records
 from rlhfjax.data.reading.json_files import json_records
+from rlhfjax.data.reading.mixtures import MIXTURE_SUFFIXES, open_mixture
 from rlhfjax.data.reading.text_files import Record, plain_records
 from rlhfjax.errors import UserError, reading, require
 from rlhfjax.storage.hub_errors import hub_failure
@@ -31,7 +33,9 @@ def source_name(source: Source) -> str:
 def records(source: Source, options: DataOptions, splits: tuple[str, ...] = TRAIN_SPLITS) -> Iterator[Record]:
     """Of a data set with splits, the first of `splits` that it has, or the one named as in "stanfordnlp/imdb:test"."""
     with reading(source_name(source)):
-        if isinstance(source, str) and is_address(source):
+        if isinstance(source, str) and source.startswith(reasoning_gym.PREFIX):
+            yield from _numbered(source, reasoning_gym.gym_rows(source, splits))
+        elif isinstance(source, str) and is_address(source):
             yield from _bucket_records(source, options, splits)
         else:
             yield from _records(source, options, splits)
@@ -64,7 +68,7 @@ def _records(source: Source, options: DataOptions, splits: tuple[str, ...]) -> I
     path = Path(os.path.expanduser(source))
     suffix = Path(path.stem if path.suffix.lower() in COMPRESSIONS else path.name).suffix.lower()
     require(suffix not in SPREADSHEETS, f"{path} is a spreadsheet. Open it, save as CSV (UTF-8), and pass that file.")
-    if not path.is_file():
+    if not path.is_file() or suffix in MIXTURE_SUFFIXES:
         name, _, split = str(source).partition(":")
         dataset = _open_dataset(name, suffix, options)
         require(not split or isinstance(dataset, dict), f"{name} has no splits. Leave out :{split}.")
@@ -86,6 +90,8 @@ def _open_dataset(name: str, suffix: str, options: DataOptions) -> Any:
         from datasets import load_from_disk  # files and lists do without the package
 
         return load_from_disk(str(path))
+    if path.is_file() and path.suffix.lower() in MIXTURE_SUFFIXES:
+        return open_mixture(path)
     is_hub_name = suffix not in SUFFIXES and len(path.parts) <= 2 and not name.startswith(("/", ".", "~"))
     require(is_hub_name and name, f"{name}: there is no such file.")
     from datasets import load_dataset
