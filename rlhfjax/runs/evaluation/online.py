@@ -16,7 +16,7 @@ from rlhfjax.runs.as_trained import as_trained
 from rlhfjax.runs.evaluation.responses import Figures, PromptPass, joined, length_figures, reward_figures
 from rlhfjax.runs.evaluation.results import Evaluated, Figure, as_result, check_paired
 from rlhfjax.runs.evaluation.settings import EvalSettings
-from rlhfjax.runs.evaluation.statistics import is_binary, pass_at_k, pass_sizes, prompt_means
+from rlhfjax.runs.evaluation.statistics import is_binary, pass_at_k, pass_sizes, prompt_means, reaches
 from rlhfjax.runs.origins import prepare_with_origins
 from rlhfjax.runs.saved_models import SavedModel
 from rlhfjax.sampling import Sampler, Sampling, Weights
@@ -34,17 +34,33 @@ def evaluate_responses(s: EvalSettings, models: list[SavedModel], devices: Devic
         evaluated.append(Evaluated(saved.name, origins, means))
         sampled.append(found.get("sampled", {}))
 
-    notes = []
-    for name in filter(_is_reward, sampled[0]):
-        if not all(is_binary(figures[name]) for figures in sampled):
-            notes.append(f"{name} has values other than 0 and 1, so it has no pass@k.")
-            continue
-        for model, figures in zip(evaluated, sampled, strict=True):
-            for k in pass_sizes(s.samples):
-                model.sections["sampled"][f"pass@{k}{name.removeprefix('reward')}"] = Figure(
-                    pass_at_k(figures[name], k)
-                )
+    thresholds, notes = _thresholds(s.pass_thresholds, sampled)
+    for model, figures in zip(evaluated, sampled, strict=True):
+        for name in filter(figures.__contains__, thresholds):
+            passed, part = reaches(figures[name], thresholds[name]), name.removeprefix("reward")
+            model.sections["sampled"] |= {
+                f"pass@{k}{part}": Figure(pass_at_k(passed, k)) for k in pass_sizes(s.samples)
+            }
     return {"samples": s.samples} | as_result(evaluated, notes)
+
+
+def _thresholds(given: dict[str, float], sampled: list[Figures]) -> tuple[dict[str, float], list[str]]:
+    """The least score that passes, for each figure that has a pass@k; and notes on those and on the others."""
+    names = dict.fromkeys(name for figures in sampled for name in figures if name.partition("/")[0] == "reward")
+    # Only now are the names known that rewards log, and an error would throw the samples away.
+    notes = [
+        f"--pass-threshold: there is no {x}, only {', '.join(names) or 'no reward'}." for x in given if x not in names
+    ]
+    thresholds = {}
+    for name in names:
+        if name in given:
+            thresholds[name] = given[name]
+            notes.append(f"A response passes {name} at {given[name]:g} or more.")
+        elif _is_reward(name) and all(is_binary(figures[name]) for figures in sampled):
+            thresholds[name] = 1
+        elif _is_reward(name) and not given:
+            notes.append(f"{name} has values other than 0 and 1, so it has no pass@k without --pass-threshold.")
+    return thresholds, notes
 
 
 def _is_reward(name: str) -> bool:

@@ -1,5 +1,6 @@
 """What `rlhfjax eval` is told. Each field is also a command-line flag."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +15,6 @@ from rlhfjax.tasks.options import TaskOptions
 
 @dataclass(frozen=True, kw_only=True)
 class _Subjects:
-    """A class of their own, so that they come first in --help."""
-
     model: str | Path | tuple[str | Path, ...] | list[str | Path]
     """A hub name, a model's folder, a PEFT adapter, a run folder or RUN/checkpoints/N. Give several to compare each
     with the first."""
@@ -31,6 +30,9 @@ class EvalSettings(Sampling, TaskOptions, _Subjects):
     """The most tokens in a response. By default the run's, or else 512 (2048 for an episode), within the context."""
     samples: int = 4
     """Sampled responses per prompt, besides the greedy one; 0 evaluates greedy responses only."""
+    pass_threshold: tuple[str | float, ...] | str | float = ()
+    """For pass@k of a reward with partial credit: the least score that passes. NAME=SCORE sets it for one reward, as
+    in math=1, or for a figure that a reward logs, as in tests/share=0.9. It may list several."""
     reference: str | Path | None = None
     """For a policy on preference data: the model that log-ratios are taken against. By default, the one that the run
     started from."""
@@ -64,6 +66,24 @@ class EvalSettings(Sampling, TaskOptions, _Subjects):
             "--reference and --max-length are for data that holds its own completions. Leave them out, or leave out "
             "--reward, --tools and --environment.",
         )
+        require(
+            not self.pass_thresholds or (self.samples and self.samples_responses),
+            "--pass-threshold is for pass@k, which needs a reward and --samples above 0.",
+        )
+
+    @property
+    def pass_thresholds(self) -> dict[str, float]:
+        """By the name of the figure: "reward" for the sum, and "reward/NAME" for a part."""
+        given, thresholds = self.pass_threshold, {}
+        for word in map(str, given if isinstance(given, list | tuple) else [given]):
+            name, _, score = word.rpartition("=")
+            try:
+                least = float(score)
+            except ValueError:
+                least = math.nan
+            require(math.isfinite(least), f"--pass-threshold must be a score or NAME=SCORE, not {word!r}.")
+            thresholds["reward" if name in ("", "reward") else f"reward/{name.removeprefix('reward/')}"] = least
+        return thresholds
 
     @property
     def model_names(self) -> list[str]:

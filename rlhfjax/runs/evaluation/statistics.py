@@ -50,6 +50,11 @@ def is_binary(values: np.ndarray) -> bool:
     return bool(np.isin(values[~np.isnan(values)], (0, 1)).all())
 
 
+def reaches(scores: np.ndarray, threshold: float) -> np.ndarray:
+    """1 where a score passes, and NaN where there is none. Scores are float32, in which 0.7 lies below 0.7."""
+    return np.where(np.isnan(scores), np.nan, scores.astype(np.float32) >= np.float32(threshold))
+
+
 def pass_at_k(passed: np.ndarray, k: int) -> np.ndarray:
     """For each prompt, the unbiased estimate 1 - C(n - c, k) / C(n, k) of Chen et al. (2021).
 

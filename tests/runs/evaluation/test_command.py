@@ -122,3 +122,21 @@ def test_models_that_kept_different_rows_are_not_paired():
 def test_mistakes_are_named(tiny_model, changes, message):
     with pytest.raises(UserError, match=message):
         evaluate(tiny_model, **changes)
+
+
+def test_pass_at_k_by_a_threshold_on_the_sum_and_on_a_part(tiny_model, one_device):
+    table = np.array([[0.7, 0.1, 0.2], [0.0, 0.69, 0.5], [0.9, 0.7, 1.0], [0.3, 0.3, 0.3], [0.8, 0.0, 0.7]])
+
+    def credit(prompts, responses, number):
+        return [table[n, row % 3] for row, n in enumerate(number)]
+
+    def bonus(prompts, responses):
+        return [0.5] * len(prompts)
+
+    result = evaluate(tiny_model, reward=[credit, bonus], pass_threshold=(1.35, "credit=0.7", "credits=1"))
+    found = {name: x["mean"] for name, x in result["models"][0]["sampled"].items() if name.startswith("pass")}
+    expected = {"pass@1/credit": 6 / 15, "pass@2/credit": (2 / 3 + 1 + 1) / 5, "pass@3/credit": 3 / 5}
+    assert found == approx(expected | {"pass@1": 2 / 15, "pass@2": 1 / 5, "pass@3": 1 / 5})
+    assert "there is no reward/credits, only reward, reward/credit, reward/bonus" in result["notes"][0]
+    with pytest.raises(UserError, match="a score or NAME=SCORE, not 'credit=most'"):
+        evaluate(tiny_model, reward=credit, pass_threshold="credit=most")
