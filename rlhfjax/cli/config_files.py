@@ -9,13 +9,16 @@ from typing import Any
 
 import yaml
 
-from rlhfjax.cli.trl_options import translate
-from rlhfjax.errors import UserError, flag, require
+from rlhfjax.cli.spelling import as_flags
+from rlhfjax.cli.trl_files import translate
+from rlhfjax.errors import UserError, require
 from rlhfjax.parallel.hosts import HostOptions
 from rlhfjax.recipes.presets import PRESET_SETTINGS
 from rlhfjax.reports.logs import CONFIG
 from rlhfjax.runs.branches import check_command
 from rlhfjax.runs.checkpoints import find_run
+from rlhfjax.runs.identity import earlier_settings
+from rlhfjax.runs.machine import make_deterministic
 from rlhfjax.runs.migration import migrated, open_run
 from rlhfjax.storage.locations import Location, is_same_place, locate
 
@@ -34,12 +37,17 @@ def _read(path: Location, overridden: set[str]) -> dict[str, Any]:
     return {str(name).replace("-", "_"): value for name, value in values.items()}
 
 
+def _ahead_of_parsing(flags: list[str]) -> argparse.Namespace:
+    """The few flags that decide how a file is read."""
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in ("--branch-from", "--out", "--lora-rank"):
+        finder.add_argument(name, nargs="?")
+    return finder.parse_known_args(flags)[0]
+
+
 def branch_flags(kind: Any, flags: list[str], given: set[str]) -> list[str]:
     """A branch has its parent's settings, but for those that are given, and for its folder and its hosts."""
-    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("--branch-from", "--out"):
-        finder.add_argument(name, nargs="?")
-    found = finder.parse_known_args(flags)[0]
+    found = _ahead_of_parsing(flags)
     if found.branch_from is None:
         return []
     # A branch that has begun has them in its own folder. Its parent may have changed since, or be gone.
@@ -53,13 +61,21 @@ def branch_flags(kind: Any, flags: list[str], given: set[str]) -> list[str]:
     own |= {"steps"} if "epochs" in given else set()
     same_preset = {"preset"} if "preset" in given and config["settings"].get("preset") in flags else set()
     own |= {"reward_text"} if "reward" in given else set()
-    return file_flags(folder / CONFIG, kind, (given | own) - same_preset)
+    return file_flags(folder / CONFIG, kind, flags, (given | own) - same_preset)
 
 
-def file_flags(path: Location, kind: Any, overridden: set[str]) -> list[str]:
+def file_flags(path: Location, kind: Any, typed: list[str], overridden: set[str]) -> list[str]:
     """For the settings class `kind`, but for the settings that the command line gives."""
     defaults = {field.name: field.default for field in dataclasses.fields(kind)}
-    values = translate(path, _read(path, overridden), getattr(kind, "command", ""), defaults, overridden)
+    values, found = _read(path, overridden), _ahead_of_parsing(typed)
+    overridden = overridden | ({"lora_alpha", "lora_targets"} if found.lora_rank == "0" else set())
+    overridden |= {"warmup_ratio"} if "warmup_steps" in overridden else set()
+    if values.keys() - defaults.keys():
+        if "--deterministic" in typed or values.get("deterministic") or values.get("full_determinism"):
+            make_deterministic()  # before the devices are counted
+        out = found.out or values.get("out") or values.get("output_dir")
+        earlier = earlier_settings(out and str(out), found.branch_from or values.get("branch_from"))
+        values = translate(path, values, getattr(kind, "command", ""), defaults, overridden, earlier)
     types, flags = typing.get_type_hints(kind), []
     for name, value in values.items():
         # A value that is the default matters only where a preset would change it.
@@ -68,9 +84,7 @@ def file_flags(path: Location, kind: Any, overridden: set[str]) -> list[str]:
         is_left_open = value is None and type(None) not in typing.get_args(types[name])
         if name in overridden or is_left_open or (is_default and not may_be_preset):
             continue
+        value = json.dumps(value) if name == "chat_template_kwargs" and isinstance(value, dict) else value
         require(not isinstance(value, dict), f"--config {path}: {name} cannot be a table.")
-        if isinstance(value, bool):
-            flags.append(flag(name if value else f"no_{name}"))
-        else:
-            flags += [flag(name), *map(str, value)] if isinstance(value, list) else [f"{flag(name)}={value}"]
+        flags += as_flags(name, value)
     return flags

@@ -3,12 +3,15 @@
 import argparse
 import dataclasses
 import typing
-from typing import Annotated, Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 from rlhfjax.cli.config_files import branch_flags, file_flags
+from rlhfjax.cli.help_page import in_groups
+from rlhfjax.cli.spelling import opposite
 from rlhfjax.errors import flag, require
 from rlhfjax.recipes.settings import RunSettings
 from rlhfjax.rewards.options import RewardOptions
@@ -17,7 +20,7 @@ from rlhfjax.sampling.settings import Sampling, refuse_unreplayable
 from rlhfjax.storage.locations import locate
 
 Settings = TypeVar("Settings")
-_REPEATABLE = {"reward": RewardOptions, "model": EvalSettings}
+_REPEATABLE = {"reward": RewardOptions, "model": EvalSettings, "pass_threshold": EvalSettings}
 _registry = ConstructorRegistry()
 
 
@@ -44,7 +47,7 @@ def parse(kind: type[Settings], command: str, flags: list[str]) -> Settings:
     finder.add_argument("--config")
     found, flags = finder.parse_known_args(flags)
     if found.config is not None:
-        flags = file_flags(locate(found.config), kind, _names(kind, flags)) + flags
+        flags = file_flags(locate(found.config), kind, flags, _names(kind, flags)) + flags
     if issubclass(kind, RunSettings):
         flags = branch_flags(kind, flags, _names(kind, flags)) + flags
     if issubclass(kind, Sampling):
@@ -56,15 +59,15 @@ def parse(kind: type[Settings], command: str, flags: list[str]) -> Settings:
     found, flags = finder.parse_known_args(flags)
     repeated = {name: tuple(getattr(found, name)) for name in repeatable}
     flags += [f"{flag(name)}={words[0]}" for name, words in repeated.items() if words]
-    finder.add_argument("--preset")
-    description = f"{kind.__doc__} --config FILE reads flags from TOML, YAML, JSON or a run's config.json."
-    parsed: Any = tyro.cli(
-        _for_tyro(kind, finder.parse_known_args(flags)[0].preset),
-        prog=f"rlhfjax {command}",
-        description=description,
-        args=flags,
-        registry=_registry,
+    description = (
+        f"{kind.__doc__} --config FILE reads flags from TOML, YAML, JSON, a run's config.json or TRL's options."
     )
+    read = partial(tyro.cli, prog=f"rlhfjax {command}", description=description, registry=_registry)
+    if {"-h", "--help"} & {*flags} and "model" in typing.get_type_hints(kind):
+        finder.add_argument("--preset")
+        read(in_groups(kind, finder.parse_known_args(flags)[0].preset), args=["--help"])
+    as_tyro_spells = {flag(opposite(name)): flag(f"no_{name}") for name in typing.get_type_hints(kind)}
+    parsed: Any = read(_for_tyro(kind), args=[as_tyro_spells.get(word, word) for word in flags])
     # Only what was given is passed on, so that a preset can fill in the rest.
     given = _names(kind, flags) | (set() if issubclass(kind, RunSettings) else vars(parsed).keys() - _switches(kind))
     values = {name: getattr(parsed, name) for name in given}
@@ -79,7 +82,7 @@ def _names(kind: Any, flags: list[str]) -> set[str]:
     """The settings that the flags give."""
     fields = {field.name for field in dataclasses.fields(kind)}
     words = {word[2:].partition("=")[0].replace("-", "_") for word in flags if word.startswith("--")}
-    return {word if word in fields else word.removeprefix("no_") for word in words} & fields
+    return {name for name in fields if words & {name, opposite(name), f"no_{name}"}}
 
 
 def _switches(kind: Any) -> set[str]:
@@ -87,15 +90,9 @@ def _switches(kind: Any) -> set[str]:
     return {name for name, hint in typing.get_type_hints(kind).items() if hint == bool | None}
 
 
-def _for_tyro(kind: Any, preset: str | None) -> Any:
-    """Without its checks, whose errors tyro would print inside its usage text; and with its real defaults in --help."""
-    hints = kind.automatic_defaults() | kind.defaults_given({"preset": preset}) if issubclass(kind, RunSettings) else {}
-    switches = dict.fromkeys(_switches(kind), bool)
-    hints |= {"chat": "for a chat model, or as its run had it"} if "chat" in switches else {}
-    types = typing.get_type_hints(kind, include_extras=True) | switches
-    annotations = switches | {
-        name: Annotated[types[name], tyro.conf.arg(help_behavior_hint=f"(default: {hint})")]
-        for name, hint in hints.items()
-    }
-    members = {"__post_init__": lambda _: None, "__annotations__": annotations} | dict.fromkeys(switches, False)
+def _for_tyro(kind: Any) -> Any:
+    """Without its checks, whose errors tyro would print inside its usage text."""
+    switches = _switches(kind)
+    members = {"__post_init__": lambda _: None, "__annotations__": dict.fromkeys(switches, bool)}
+    members |= dict.fromkeys(switches, False)
     return dataclasses.dataclass(frozen=True, kw_only=True)(type(kind.__name__, (kind,), members))

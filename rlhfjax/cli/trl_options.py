@@ -1,39 +1,56 @@
-"""TRL's option names in a --config file: translated where we have the same thing, and listed where we do not."""
+"""What each option of TRL's scripts, and of the published recipes, is here. trl_files.py applies these tables."""
 
-import math
-from collections.abc import Callable
-from fnmatch import fnmatch
 from typing import Any
 
-import jax
-
-from rlhfjax.errors import UserError, flag
-from rlhfjax.recipes.presets import KL_SETTINGS
-from rlhfjax.reports.console import complain
-from rlhfjax.sampling.settings import UNREPLAYABLE
-from rlhfjax.storage.locations import Location
-
 Values = dict[str, Any]
+
+TRAINER_DEFAULTS = {
+    "epochs": 3.0,
+    "optimizer": "adamw",
+    "schedule": "linear",
+    "warmup_from_zero": True,
+    "max_grad_norm": 1.0,
+    "seed": 42,
+    "remat": True,
+    "chat": False,
+}
+DEFAULTS: dict[str, Values] = {
+    "sft": TRAINER_DEFAULTS | {"learning_rate": 2e-5, "max_length": 1024},
+    "reward": TRAINER_DEFAULTS | {"learning_rate": 1e-4, "max_length": 1024},
+    "dpo": TRAINER_DEFAULTS | {"learning_rate": 1e-6, "max_length": 1024},
+    "kto": TRAINER_DEFAULTS | {"learning_rate": 1e-6, "max_length": 1024},
+    "grpo": TRAINER_DEFAULTS | {"learning_rate": 1e-6, "max_new_tokens": 512, "ratio_threshold": None},
+    "ppo": {"learning_rate": 1.41e-5},
+}
+"""TRL's, where they differ from ours and depend on no other option. They are 1.20's, and for PPO 0.11.4's."""
+ROWS_PER_DEVICE, SAVE_STEPS, LORA_RANK, LORA_ALPHA = 8, 500, 16, 32
+ALL_CHECKPOINTS = 1_000_000
 
 RENAMED = {
     "model_name_or_path": "model",
     "model_name": "model",
     "dataset_name": "data",
     "dataset_config": "subset",
+    "dataset_prompt_column": "prompt_column",
     "dataset_text_field": "text_column",
     "output_dir": "out",
     "chat_template_path": "chat_template",
     "num_train_epochs": "epochs",
+    "max_steps": "steps",
     "save_steps": "checkpoint_every",
     "save_total_limit": "keep_checkpoints",
     "eval_steps": "eval_every",
     "gradient_checkpointing": "remat",
+    "activation_checkpointing": "remat",
+    "full_determinism": "deterministic",
+    "router_aux_loss_coef": "router_aux_coef",
     "max_seq_length": "max_length",
     "precompute_ref_log_probs": "precompute_reference",
     "center_rewards_coefficient": "center_coef",
     "rpo_alpha": "sft_coef",
     "simpo_gamma": "simpo_margin",
     "num_generations": "group_size",
+    "num_generations_eval": "eval_samples",
     "max_prompt_length": "max_prompt_tokens",
     "max_completion_length": "max_new_tokens",
     "response_length": "max_new_tokens",
@@ -55,42 +72,9 @@ RENAMED = {
     "use_score_scaling": "scale_scores",
     "use_score_norm": "center_scores",
 }
-NO_EFFECT = """
-logging_* log_completions* log_level* log_unique_prompts num_completions_to_print run_name disable_tqdm dataloader_*
-dataset_num_proc ddp_* remove_unused_columns overwrite_output_dir save_strategy eval_strategy do_train do_eval
-per_device_eval_batch_size *vllm* attn_implementation use_liger* gradient_checkpointing_kwargs tf32 use_cache
-padding_free pad_to_multiple_of disable_dropout ds3_* torch_compile* torch_empty_cache_steps activation_offloading
-cast_lm_head_to_fp32 lora_task_type hub_model_id hub_strategy trust_remote_code
-"""
-"""These steer torch, its servers or its logs, and not what is learnt."""
-AS_OURS = {
-    "adam_beta1": 0.9,
-    "adam_beta2": 0.999,
-    "adam_epsilon": 1e-8,
-    "model_revision": "main",
-    "dataset_train_split": "train",
-    "lora_target_modules": "all-linear",
-    "bnb_4bit_quant_type": "nf4",
-    "shuffle_dataset": True,
-    "completion_only_loss": True,
-    "assistant_only_loss": True,
-    "repetition_penalty": 1,
-    "top_entropy_quantile": 1,
-    "importance_sampling_level": "token",
-    "multi_objective_aggregation": "sum_then_normalize",
-    "f_divergence_type": "reverse_kl",
-    "num_mini_batches": 1,
-    "adap_kl_ctrl": True,
-    "max_steps": -1,
-}
-"""The one value of each that is what we do anyway."""
-SWITCHES = """
-push_to_hub fp16 packing sync_ref_model use_weighting use_adaptive_entropy lora_dropout use_dora use_rslora
-warmup_ratio cpo_alpha early_stopping use_bnb_nested_quant load_best_model_at_end load_in_4bit load_in_8bit report_to
-"""
-"""These ask for nothing when they are false, 0 or empty. No option does when it is null."""
-
 _AGGREGATIONS = {"grpo": "sequence", "dapo": "token", "bnpo": "token", "dr_grpo": "constant"}
+_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit")
+EIGHT_BIT_ADAMW = ("paged_adamw_8bit", "adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit")
 CHOICES: dict[str, dict[Any, Values]] = {
     "loss_type": {
         **{name: {"loss_aggregation": aggregation} for name, aggregation in _AGGREGATIONS.items()},
@@ -102,159 +86,80 @@ CHOICES: dict[str, dict[Any, Values]] = {
         **{value: {"advantages": "unscaled"} for value in ("none", False)},
     },
     "lr_scheduler_type": {
-        name: {"schedule": name.removesuffix("_with_warmup")}
-        for name in ("constant", "constant_with_warmup", "linear", "cosine")
+        name: {"schedule": name.partition("_with_")[0]}
+        for name in ("constant", "constant_with_warmup", "linear", "cosine", "cosine_with_min_lr", "inverse_sqrt")
     },
     "optim": {
-        name: {"optimizer": name.partition("_")[0]} for name in ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd")
+        **{name: {"optimizer": "adamw"} for name in (*_ADAMW, *EIGHT_BIT_ADAMW)},
+        **{name: {"optimizer": name} for name in ("adafactor", "sgd")},
     },
-    "bf16": {True: {"dtype": "bfloat16"}, False: {"dtype": "float32"}},
-    "torch_dtype": {"bfloat16": {"dtype": "bfloat16"}, "float32": {"dtype": "float32"}, "auto": {}},
     "load_in_4bit": {True: {"quantize": "nf4"}},
     "load_in_8bit": {True: {"quantize": "int8"}},
     "adap_kl_ctrl": {False: {"kl_target": None}},
-    "report_to": {"wandb": {"log_with": ["wandb"]}, "tensorboard": {"log_with": ["tensorboard"]}, "none": {}},
 }
-_ONLY_LOSS = {"kto": "kto", "sft": "nll"}
-_COUNTS_OF_UPDATES = ("steps", "warmup_steps", "checkpoint_every", "eval_every")
-_BATCH_OPTIONS = ("per_device_train_batch_size", "gradient_accumulation_steps")
-_ROLLOUT_OPTIONS = ("steps_per_generation", "generation_batch_size")
+AS_OURS = {
+    "model_revision": "main",
+    "bnb_4bit_quant_type": "nf4",
+    "lora_modules_to_save": "score",
+    "completion_only_loss": True,
+    "assistant_only_loss": True,
+    "average_tokens_across_devices": True,
+    "truncation_mode": "keep_start",
+    "repetition_penalty": 1,
+    "top_entropy_quantile": 1,
+    "importance_sampling_level": "token",
+    "multi_objective_aggregation": "sum_then_normalize",
+    "f_divergence_type": "reverse_kl",
+    "num_mini_batches": 1,
+    "adap_kl_ctrl": True,
+    "max_steps": -1,
+    "adam_epsilon": 1e-8,
+}
+"""The one value of each that is what we do anyway."""
+SWITCHES = """
+fp16 packing sync_ref_model use_weighting use_adaptive_entropy lora_dropout use_dora cpo_alpha early_stopping
+use_bnb_nested_quant load_best_model_at_end load_in_4bit load_in_8bit label_smoothing_factor auto_find_batch_size
+ignore_data_skip resume_from_checkpoint datasets lr_scheduler_kwargs debug use_rslora
+"""
+"""These ask for nothing when they are false, 0 or empty. No option does when it is null."""
 
-
-def translate(path: Location, given: Values, command: str, defaults: Values, overridden: set[str]) -> Values:
-    """`given`, under the names in `defaults`. One error lists every option that has no equivalent."""
-    own = {name: value for name, value in given.items() if name in defaults}
-    rest = {name: value for name, value in given.items() if name not in defaults}
-    if not rest:
-        return own
-    found: Values = {}
-    refused: list[str] = []
-    # TRL multiplies in bfloat16 if it loads the weights so, or if bf16 casts them.
-    is_narrow = given.get("bf16") is True or given.get("torch_dtype") == "bfloat16"
-    if own.get("dtype") == "auto" or (is_narrow and own.get("dtype") == "float32"):
-        del own["dtype"]
-    if 0 < (_number(own.get("warmup_steps")) or 0) < 1:  # a share of the run
-        rest["warmup_steps"] = own.pop("warmup_steps")
-    ignored = [name for name in rest if _has_no_effect(name, given)]
-
-    def take(names: Any, settings: Callable[[], Values | None]) -> None:
-        """Translates those options together, if any of them is there."""
-        present = {name: rest[name] for name in names if name in rest}
-        try:
-            new = settings() if present else {}
-        except (TypeError, ValueError, ArithmeticError):
-            new = None
-        if new is None or not new.keys() <= defaults.keys():
-            refused.extend(f"{name}: {value!r}" for name, value in present.items())
-        else:
-            found.update(new)
-        for name in present:
-            del rest[name]
-
-    devices_known = "topology" not in defaults and not {"distributed", "coordinator"} & {*overridden, *own}
-    take(
-        (*_BATCH_OPTIONS, *_ROLLOUT_OPTIONS, "mini_batch_size"),
-        lambda: _batch(given, command, devices_known, overridden),
-    )
-    take(("use_peft", "lora_r", "lora_alpha"), lambda: _lora(given))
-    if command == "grpo":
-        take(("beta", "use_bias_correction_kl"), lambda: _kl_loss(given, overridden))
-        take(("sapo_temperature_pos", "sapo_temperature_neg"), lambda: _sapo_temperatures(given))
-    for name in [name for name in rest if name not in ignored]:
-        take([name], lambda name=name: _one_option(name, given, command))  # type: ignore[misc]
-    if is_narrow:
-        found["dtype"] = "bfloat16"
-    if own.get("weight_decay"):
-        found.setdefault("optimizer", "adamw")
-
-    if refused:
-        reasons = [f"{name} is not offered: {UNREPLAYABLE[name]}." for name in given if name in UNREPLAYABLE]
-        raise UserError(
-            f"--config {path}: this command has no setting for these, or not for their values:\n  "
-            + "\n  ".join(refused + reasons)
-            + "\nRemove them, or give the nearest flags. docs/trl.md lists what is translated, and what is missing."
-        )
-    found = {name: value for name, value in found.items() if name not in own}
-    if command == "grpo":
-        found |= _in_steps(found | {"warmup_steps": own.pop("warmup_steps", None)})
-    as_flags = " ".join(f"{flag(name)}={value}" for name, value in found.items() if name not in overridden)
-    complain(f"--config {path}: TRL's options are read as {as_flags or 'no flags'}. The rest keep our defaults.")
-    if ignored:
-        complain(f"  These have no effect here: {', '.join(ignored)}.")
-    return found | own
-
-
-def _has_no_effect(name: str, given: Values) -> bool:
-    is_never_used = name == "eval_steps" and given.get("eval_strategy") in ("no", False)
-    return given[name] is None or is_never_used or any(fnmatch(name, pattern) for pattern in NO_EFFECT.split())
-
-
-def _in_steps(found: Values) -> Values:
-    """TRL's GRPO counts updates. A step of ours is a rollout with all of its updates."""
-    counts = {name: _number(found.get(name)) for name in _COUNTS_OF_UPDATES}
-    epochs, batch, minibatch = (
-        _number(found.get(name)) or 1 for name in ("ppo_epochs", "batch_size", "minibatch_size")
-    )
-    return {name: math.ceil(n * minibatch / (epochs * batch)) for name, n in counts.items() if n is not None}
-
-
-def _one_option(name: str, given: Values, command: str) -> Values | None:
-    value = given[name][0] if isinstance(given[name], list) and len(given[name]) == 1 else given[name]
-    if name in AS_OURS and AS_OURS[name] in (value, _number(value)):
-        return {}
-    if name == "loss_type" and value == _ONLY_LOSS.get(command):
-        return {}
-    if name == "max_tool_calling_iterations":  # the last turn calls none
-        return {"max_turns": int(value) + 1}
-    if name == "max_steps":
-        return {"steps": value}
-    if name == "epsilon_high" and given.get("loss_type") == "cispo":  # there it is the cap itself
-        return {"clip_high": float(value) - 1}
-    if name == "importance_sampling_level" and given.get("loss_type") in ("cispo", "sapo"):
-        return None
-    if name in RENAMED:
-        return {RENAMED[name]: value}
-    if value in list(CHOICES.get(name, ())):
-        return CHOICES[name][value]
-    return {} if name in SWITCHES.split() and not value else None
-
-
-def _number(value: Any) -> float | None:
-    """YAML reads 1e-8 as text."""
-    try:
-        return float(value)
-    except (TypeError, ValueError):
-        return None
-
-
-def _batch(given: Values, command: str, devices_known: bool, overridden: set[str]) -> Values | None:
-    """TRL counts rows per device, and we count them over all. Before hosts have joined, their number is not known."""
-    if not devices_known:
-        return {} if "batch_size" in overridden else None
-    per_device = given.get("per_device_train_batch_size") or given.get("mini_batch_size") or 8
-    microbatch = int(per_device) * jax.device_count()
-    update = microbatch * int(given.get("gradient_accumulation_steps", 1))
-    if command not in ("ppo", "grpo"):
-        return {"batch_size": update, "microbatch_size": microbatch}
-    batch = given.get("generation_batch_size") or microbatch * (given.get("steps_per_generation") or 0) or update
-    sizes = {"minibatch_size": update, "microbatch_size": microbatch}
-    return sizes if "mini_batch_size" in given else sizes | {"batch_size": batch}
-
-
-def _lora(given: Values) -> Values | None:
-    """Our alpha is the rank."""
-    rank = given.get("lora_r", 16)
-    if not given.get("use_peft"):  # without it TRL trains every weight, which a file with a rank may not mean
-        return {} if "use_peft" in given else None
-    return {"lora_rank": rank} if given.get("lora_alpha", rank) == rank else None
-
-
-def _kl_loss(given: Values, overridden: set[str]) -> Values:
-    if not float(given.get("beta", 0)):
-        return {} if overridden & KL_SETTINGS else {"no_reference": True}
-    weighted = given.get("use_bias_correction_kl", True)
-    return {"kl_coef": given["beta"], "kl_as": "loss", "kl_penalty": "k3", "importance_weighted_kl": weighted}
-
-
-def _sapo_temperatures(given: Values) -> Values:
-    return {"sapo_temperatures": [given.get("sapo_temperature_pos", 1.0), given.get("sapo_temperature_neg", 1.05)]}
+NO_EFFECT = """
+push_to_hub* hub_* overwrite_hub_revision callbacks benchmarks
+logging_* log_* wandb_* trackio_* project run_name disable_tqdm num_completions_to_print include_* skip_memory_metrics
+save_strategy save_only_model save_on_each_node save_safetensors overwrite_output_dir enable_jit_checkpoint
+restore_callback_states_from_checkpoint do_train do_eval do_predict per_device_eval_batch_size *_full_eval
+eval_delay eval_on_start eval_do_concat_batches eval_use_gather_object eval_accumulation_steps batch_eval_metrics
+prediction_loss_only metric_for_best_model greater_is_better precompute_ref_batch_size
+dataloader_* dataset_num_proc preprocessing_num_workers remove_unused_columns length_column_name *streaming
+ddp_* fsdp* deepspeed ds3_* accelerator_config local_rank num_processes ignore_bias_buffers use_cpu tf32
+*vllm* use_transformers_* attn_implementation use_flash_attention_2 *liger* *_checkpointing_kwargs use_cache
+padding_free pad_to_multiple_of pad_token torch_compile* torch_empty_cache_steps activation_offloading disable_dropout
+cast_lm_head_to_fp32 lora_task_type bnb_4bit_quant_storage trust_remote_code
+ref_model_* packing_strategy entropy_coef_* entropy_target vespo_* f_alpha_divergence_coef discopop_tau
+"""
+"""These publish, log, or steer torch and its servers. The last line only tunes what is refused if it is on."""
+DIFFERENCES = {
+    "lora_dropout": "adapters train without dropout",
+    "eos_token": "a reply ends with its chat template's end of turn, or with the model's EOS",
+    "assistant_only_loss": "of a conversation, only the assistant's turns are trained",
+    "max_prompt_length": "rows are cut at max_length alone, as in TRL 1.20",
+    "optim": "AdamW's moments are float32, and not 8 bits",
+    "report_to": "only wandb and tensorboard are written to",
+    "shuffle_dataset": "rows are always shuffled",
+    "train_sampling_strategy": "rows are always shuffled",
+}
+"""What a run does in place of these. It goes ahead, and says so."""
+REPLACED_BY = {
+    "reward_funcs cosine_* repetition_n_grams repetition_max_penalty code_* *_provider *_router_url "
+    "parallel_code_exec_per_proc soft_punish_cache max_completion_len": "reward",
+    "fp16 torch_dtype dtype": "dtype",
+    "loss_type loss_weights": "loss",
+    "scale_rewards": "advantages",
+    "optim optim_args": "optimizer",
+    "lr_scheduler_*": "schedule",
+    "model_revision": "model",
+    "load_best_model_at_end": "keep_best",
+    "per_device_train_batch_size gradient_accumulation_steps steps_per_generation generation_batch_size "
+    "mini_batch_size packing": "batch_size",
+}
+"""Where one of these cannot be taken, that setting stands in for it, once the command line gives it."""
