@@ -3,13 +3,14 @@ BIN := .venv/bin
 # The environments are installed without bytecode, so each process would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-slow lint parity gpu-compile tpu-compile
+.PHONY: setup demo test test-slow lint docs parity gpu-compile tpu-compile
 
 setup: .venv/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q --no-compile -e ".[test,lint]"
+	$(BIN)/python -m pip install -q --no-compile --no-deps "openenv==0.10.*"
 	touch $@
 
 demo: setup
@@ -26,6 +27,11 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The API reference, from the docstrings of the public packages.
+docs: setup
+	$(BIN)/pdoc --docformat google --template-directory docs/api_template --output-directory build/api \
+		rlhfjax $(addprefix rlhfjax.,models algorithms parallel hub training testing)
 
 # An environment of its own, so that `make test` shows that nothing else needs torch.
 .venv-parity/ready: pyproject.toml
