@@ -57,7 +57,8 @@ def translate(
 
     found = {name: value for name, value in (found | own).items() if name not in overridden}
     defaults = {name: value for name, value in defaults.items() if name not in found and value != ours[name]}
-    complain(f"--config {path}: TRL's options are read as {_spelled(found)}.")
+    said = {name: value for name, value in found.items() if value is not None}
+    complain(f"--config {path}: TRL's options are read as {_spelled(said)}.")
     if defaults:
         source = "the run recorded" if earlier else "in TRL"
         complain(f"  What it leaves out is as {source}: {_spelled(defaults)}.")
@@ -147,9 +148,8 @@ class _File:
         value = self._written[name]
         try:
             if value is None:  # which lifts a limit, and otherwise asks for nothing
-                setting = trl.RENAMED.get(name, name)
-                is_limit = setting in ("max_length", "max_new_tokens", "max_grad_norm", "kl_target")
-                return {setting: None} if is_limit and setting in self._ours else {}
+                setting = trl.RENAMED[name] if name in ("max_seq_length", "max_completion_length") else name
+                return {setting: None} if setting in self._ours else {}
             if self.has_no_effect(name):
                 return {}
             found = self._translated(name, value[0] if isinstance(value, list) and len(value) == 1 else value)

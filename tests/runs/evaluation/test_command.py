@@ -130,12 +130,15 @@ def test_pass_at_k_by_a_threshold_on_the_sum_and_on_a_part(tiny_model, one_devic
     def credit(prompts, responses, number):
         return [table[n, row % 3] for row, n in enumerate(number)]
 
-    def bonus(prompts, responses):
-        return [0.5] * len(prompts)
+    def bonus(solution_str):
+        return {"score": 0.5, "share": 0.25}
 
-    result = evaluate(tiny_model, reward=[credit, bonus], pass_threshold=(1.35, "credit=0.7", "credits=1"))
+    result = evaluate(
+        tiny_model, reward=[credit, bonus], pass_threshold=(1.35, "credit=0.7", "credits=1", "bonus/share=0.25")
+    )
     found = {name: x["mean"] for name, x in result["models"][0]["sampled"].items() if name.startswith("pass")}
     expected = {"pass@1/credit": 6 / 15, "pass@2/credit": (2 / 3 + 1 + 1) / 5, "pass@3/credit": 3 / 5}
+    expected |= {f"pass@{k}/bonus/share": 1 for k in (1, 2, 3)}
     assert found == approx(expected | {"pass@1": 2 / 15, "pass@2": 1 / 5, "pass@3": 1 / 5})
     assert "there is no reward/credits, only reward, reward/credit, reward/bonus" in result["notes"][0]
     with pytest.raises(UserError, match="a score or NAME=SCORE, not 'credit=most'"):
