@@ -86,7 +86,7 @@ def make_schedule(settings: OptimizerOptions, steps: int, updates_per_step: int)
         "constant": optax.constant_schedule(peak),
         "linear": optax.linear_schedule(peak, floor * peak, remaining),
         "cosine": optax.cosine_decay_schedule(peak, remaining, floor),
-        "inverse_sqrt": lambda count: peak * (1 + count / (warmup or INVERSE_SQRT_UPDATES)) ** -0.5,
+        "inverse_sqrt": lambda count: peak * (1 + jnp.maximum(count, 0) / (warmup or INVERSE_SQRT_UPDATES)) ** -0.5,
     }[settings.schedule]
     if not warmup:
         return after_warmup

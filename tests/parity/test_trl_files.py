@@ -139,7 +139,7 @@ def test_a_schedule_is_transformers_at_every_update(theirs, floor, tmp_path):
         "warmup_from_zero": True,
     }
     schedule = make_schedule(OptimizerOptions(learning_rate=0.5, **ours), steps=10, updates_per_step=3)
-    assert_allclose(schedule(np.arange(30)), [0.5 * factor(n) for n in range(30)], atol=1e-7)
+    assert_allclose(list(map(schedule, range(30))), [0.5 * factor(n) for n in range(30)], atol=1e-7)
 
 
 @pytest.mark.parametrize(
