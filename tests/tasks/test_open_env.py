@@ -14,7 +14,7 @@ def played(environment, replies, **options):
     task, play = scripted(replies, environment=environment, max_new_tokens=512, **options)
     collected = play()
     observations = [message["content"] for message in collected.episodes[0].messages if message["role"] == "user"]
-    return collected.batch.sources[0].content[-1]["content"], observations, task.scores(collected).values.tolist()
+    return collected.episodes[0].source.content[-1]["content"], observations, task.scores(collected).values.tolist()
 
 
 def test_a_reply_is_the_value_of_an_actions_only_field_and_rewards_add_up_until_it_is_done():
