@@ -14,7 +14,7 @@ def _program_key(job, s):
         kind for kind in type(s).__mro__ if kind.__module__.startswith(("rlhfjax.algorithms", "rlhfjax.learning"))
     )
     networks = [(role, x.config.to_json_string(), x.eos_tokens, type(x.network)) for role, (x, _) in job.models.items()]
-    schedule = s.optimizer_options, s.updates_per_step, s.schedule != "constant" and job.steps
+    schedule = s.optimizer_options, s.updates_per_step, (s.schedule != "constant" or s.warmup_ratio) and job.steps
     layout = s.mesh, s.debug, job.devices.count, job.devices.mesh and job.devices.mesh.devices
     return repr(
         (section(s, config), section(s, ModelOptions), vars(s).get("dynamic_sampling"), networks, schedule, layout)

@@ -70,14 +70,17 @@ def export_model(
             deque(tensors, maxlen=0)
 
 
-def export_adapter(folder: str | Path, model: Pretrained[Any], params: Params) -> None:
-    """Writes the adapter among `params`, and a classifier's head, as a folder that PEFT and `load_policy` open."""
+def export_adapter(folder: str | Path, model: Pretrained[Any], params: Params, *, alpha: float | None = None) -> None:
+    """Writes the adapter among `params`, and a classifier's head, as a folder that PEFT and `load_policy` open.
+
+    Give it the `alpha` of `init_lora`, so that PEFT trains on at the same scale. The model is the same with any.
+    """
     task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     task = task if isinstance(model.network, Policy) else "SEQ_CLS"
     params = overlay(params, jax.tree.map(_whole, adapter_of(params)))
     if jax.process_index() == 0:
         fingerprint = model._source.base_fingerprint if model._source else None
-        adapter = adapter_files(architecture_of(model.config), params, model.base, fingerprint, task)
+        adapter = adapter_files(architecture_of(model.config), params, model.base, fingerprint, task, alpha)
         _write_in_order(locate(folder), tokenizer_files(model.tokenizer, model._source) | adapter)
 
 

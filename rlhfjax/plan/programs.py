@@ -97,7 +97,7 @@ def _outline(
     shapes = jax.eval_shape(lambda: architecture.init(jax.random.key(0), config, *head))
     network = make(config, (0,) if labels is None else ("",) * labels)
     counts = ModelCounts(config, shapes, has_logits=labels is None)
-    return Pretrained(network, None, counts), source.outline(shapes, storage, mesh)
+    return Pretrained(network, None, counts, _source=source), source.outline(shapes, storage, mesh)
 
 
 class Outline:
@@ -116,7 +116,8 @@ class Outline:
         key = jax.eval_shape(lambda: jax.random.key(0))
 
         def new_adapter(base: Params) -> Params:
-            adapter = jax.eval_shape(lambda key, base: init_lora(key, base, s.lora_rank), key, base)
+            options = s.lora_options(*self.models["model"])
+            adapter = jax.eval_shape(lambda key, base: init_lora(key, base, s.lora_rank, **options), key, base)
             return placed(adapter, weight_shardings(adapter, mesh))
 
         weights = init_arguments(self.models, new_adapter if s.lora_rank else None)

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from rlhfjax.errors import require
 from rlhfjax.hub.source import Source
-from rlhfjax.rewards.built_in import BuiltInReward, built_in_reward, is_built_in, math_match
+from rlhfjax.rewards.built_in import BuiltInReward, built_in_reward, is_built_in
 from rlhfjax.rewards.classifier import ClassifierReward
 from rlhfjax.rewards.functions import FunctionReward, RewardCall
 from rlhfjax.rewards.options import RewardOptions, RewardSource, is_function
@@ -74,7 +74,7 @@ class Rewards:
     @property
     def can_fail(self) -> bool:
         """For single rows. A function that raises stops the run."""
-        return any(isinstance(x, BuiltInReward) and x.score is math_match for x in self._rewards.values())
+        return any(isinstance(x, BuiltInReward) and x.can_fail for x in self._rewards.values())
 
     @property
     def truncated(self) -> int:

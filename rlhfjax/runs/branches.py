@@ -14,8 +14,8 @@ from rlhfjax.runs import identity
 from rlhfjax.runs.checkpoints import State, find_checkpoint, find_run, load_state
 from rlhfjax.storage.locations import Location, is_address, locate
 
-FIXED_SETTINGS = ("lora_rank", "quantize", "optimizer", "scale_by_weights")
-"""They decide which arrays the state has."""
+FIXED_SETTINGS = ("lora_rank", "lora_alpha", "lora_targets", "quantize", "optimizer", "scale_by_weights")
+"""They decide which arrays the state has, and what those mean."""
 FIXED_MODELS = ("model", "reference", "critic")
 UPDATE_SETTINGS = ("ppo_epochs", "batch_size", "minibatch_size")
 LOSS_SETTINGS = ("loss", "beta", "sft_coef", "label_smoothing", "router_aux_coef")

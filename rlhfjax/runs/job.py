@@ -123,7 +123,7 @@ class Job(ABC):
         key, rank, mesh = jax.random.key(self.settings.seed), self.settings.lora_rank, self.devices.mesh
 
         def new_adapter(base: Params) -> Params:
-            adapter = init_lora(key, base, rank)
+            adapter = init_lora(key, base, rank, **self.settings.lora_options(*self.models["model"]))
             return adapter if mesh is None else place_weights(adapter, mesh)
 
         state, self.frozen = self.algorithm.init(key, **init_arguments(self.models, new_adapter if rank else None))
@@ -173,7 +173,7 @@ class Job(ABC):
         writers: dict[str, Callable[[str], None]] = {}
         model = self.exported_model
         if self.settings.lora_rank:
-            writers["adapter"] = partial(export_adapter, model=model, params=params)
+            writers["adapter"] = partial(export_adapter, model=model, params=params, alpha=self.settings.lora_alpha)
         if "critic" in state.params:
             critic, weights = self.models["critic"][0], overlay(self.frozen.critic_base, state.params["critic"])
             if isinstance(critic.network, Classifier):

@@ -15,12 +15,12 @@ from rlhfjax.data.reading.messages import Message, Messages
 from rlhfjax.data.tokenizing.tool_calls import Turn
 from rlhfjax.errors import UserError, error_and_place, require, users_line
 from rlhfjax.tasks.arguments import ArgumentError, Parameters
-from rlhfjax.tasks.environments import Instance
+from rlhfjax.tasks.environments import Instance, load_environment
 from rlhfjax.tasks.options import EpisodeOptions
 from rlhfjax.tasks.processes import CrashedError, ToolProcesses
 from rlhfjax.tasks.tools import describe, load_tools
 from rlhfjax.tasks.workers import CallError, TimedOutError
-from rlhfjax.user_code import CODE_SUFFIX, code_digest, event_loop, import_function
+from rlhfjax.user_code import CODE_SUFFIX, code_digest, event_loop
 from rlhfjax.user_code.credentials import quoted, redacted, safe_cause
 
 Answer = str | Messages | None
@@ -36,8 +36,7 @@ class Toolbox:
 
     def __init__(self, options: EpisodeOptions, tell: Callable[[str], None]) -> None:
         self.options, self._tell, self._told = options, tell, set[str]()
-        source, functions = options.environment, load_tools(options.tools)
-        self.factory = import_function("--environment", source) if isinstance(source, str) else source
+        functions, self.factory = load_tools(options.tools), load_environment(options.environment)
         code = {"tool": functions, "environment": self.factory}
         self.digests = {name + CODE_SUFFIX: code_digest(x) for name, x in code.items() if x}
         with _probe(self.factory, options.tool_timeout) as probe:

@@ -22,7 +22,8 @@ class EpisodeOptions:
     tools: ToolSource | tuple[ToolSource, ...] | list[ToolSource] | None = None
     """A Python file whose public functions the model may call, or file.py:function. A turn with no call is the last."""
     environment: str | Callable[..., Any] | None = None
-    """A class that answers the model's turns and may reward them, as file.py:Class. Each episode has an instance."""
+    """A class that answers the model's turns and may reward them, as file.py:Class or openenv:MODULE:CLASS. Each
+    episode has an instance."""
     agent: str | Callable[..., Any] | None = None
     """A function(base_url, api_key, **columns), as file.py:name, that calls the model as it would OpenAI's. It returns
     a reward, or None to leave that to --reward."""

@@ -20,8 +20,9 @@ from rlhfjax.runs.evaluation.statistics import is_binary, pass_at_k, pass_sizes,
 from rlhfjax.runs.origins import prepare_with_origins
 from rlhfjax.runs.saved_models import SavedModel
 from rlhfjax.sampling import Sampler, Sampling, Weights
-from rlhfjax.tasks.options import TaskOptions
-from rlhfjax.tasks.task import Collected, Task
+from rlhfjax.tasks.attempts import Collected
+from rlhfjax.tasks.making import make_task
+from rlhfjax.tasks.options import TaskOptions, with_agents_limit
 
 
 def evaluate_responses(s: EvalSettings, models: list[SavedModel], devices: Devices) -> dict[str, Any]:
@@ -75,7 +76,8 @@ def _responses(
     model, params = saved.policy(s.dtype, s.quantize, devices.mesh)
     s, trained_tokens = as_trained(s, saved, model, models)
     model = ending_turns(model, s)
-    task = Task(section(s, TaskOptions), model, devices)
+    s = with_agents_limit(s, model.network.max_positions)
+    task = make_task(section(s, TaskOptions), model, devices)
     table, origins = prepare_with_origins(s.data, task.encoder, section(s, DataOptions))
     tokens = response_tokens(s, model.network.max_positions, int(table.column("length").max()), trained_tokens)
     s = dataclasses.replace(s, max_new_tokens=tokens)

@@ -11,7 +11,8 @@ from rlhfjax.data.tokenizing.table import Table
 from rlhfjax.learning.state import sampling_keys
 from rlhfjax.parallel.devices import Devices
 from rlhfjax.sampling import Sampler, Weights, check_fits
-from rlhfjax.tasks.task import Collected, Task
+from rlhfjax.tasks.attempts import Collected
+from rlhfjax.tasks.task import Task
 
 Figures = dict[str, np.ndarray]
 """By name, with one value for each response, and NaN where it has none."""
@@ -43,7 +44,10 @@ def reward_figures(task: Task, collected: Collected) -> Figures:
 
 def length_figures(devices: Devices, collected: Collected) -> Figures:
     """An episode's length is that of the model's own turns."""
-    own = np.array([(x.response.mask.sum(), x.ended) for x in collected.trajectories], np.float32)
+    own = np.array(
+        [(sum(x.response.mask.sum() for x in own), all(x.ended for x in own)) for own in collected.sequences],
+        np.float32,
+    )
     lengths, ended = devices.all_rows(own).T
     return {"response_length": lengths, "ended": ended}
 

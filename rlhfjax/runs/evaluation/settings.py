@@ -19,7 +19,7 @@ class _Subjects:
     """A hub name, a model's folder, a PEFT adapter, a run folder or RUN/checkpoints/N. Give several to compare each
     with the first."""
     data: Source
-    """Prompts for --reward, --tools or --environment; or else pairs, labelled completions or completions."""
+    """Prompts for --reward, --tools, --environment or --agent; or else pairs, labelled completions or completions."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ class EvalSettings(Sampling, TaskOptions, _Subjects):
         require(
             not (self.samples_responses and (self.reference or self.max_length)),
             "--reference and --max-length are for data that holds its own completions. Leave them out, or leave out "
-            "--reward, --tools and --environment.",
+            "--reward, --tools, --environment and --agent.",
         )
         require(
             not self.pass_thresholds or (self.samples and self.samples_responses),
