@@ -16,7 +16,7 @@ from rlhfjax.learning.epochs import Epochs, Experience
 from rlhfjax.learning.kl_penalty import adapted_coef, are_equal, with_kl
 from rlhfjax.learning.moments import Moments
 from rlhfjax.learning.passes import Passes
-from rlhfjax.learning.rollouts import PerToken, Rollout, rollout_metrics
+from rlhfjax.learning.rollouts import PerToken, Rollout, correction_metrics, rollout_metrics
 from rlhfjax.learning.state import SHUFFLING_STREAM, Frozen, Metrics, OnlineState, initial_fields, step_key
 from rlhfjax.models.lora import check_adapter_is_read
 from rlhfjax.parallel.batch_axis import all_gather_rows, check_split, device_count
@@ -94,29 +94,30 @@ class Learner:
         c, axis_name = self.passes.config, self.passes.axis_name
         self._check(state, frozen, rollout, scores)
         rollout = self.passes.with_defaults(rollout)
-        mask, metrics, importance_weights = rollout.mask, {}, None
+        mask, metrics, importance_weights = rollout.mask, Metrics(), None
 
         measured = self.reference_pass(state, frozen, rollout) if measured is None else measured
         measured = {name: jnp.where(mask, x, 0) for name, x in measured.items()}
         rollout = rollout.replace(values=measured.get("values", rollout.values))
         if rollout.is_edited:
             rollout = rollout.replace(logprobs=measured["logprob"])
-        if c.importance_cap is not None:
-            importance_weights = core.truncated_importance_weights(
-                measured["logprob"], rollout.logprobs, cap=c.importance_cap, mask=mask
-            )
-            metrics["importance_weight"] = core.masked_mean(importance_weights, mask, axis_name=axis_name)
+        if c.correction.is_wanted:  # the ratio that is clipped is then that to the policy as it is now
+            logprobs = measured["logprob"], rollout.logprobs
+            importance_weights = core.masked_importance_weights(*logprobs, **c.correction.bounds, mask=mask)
+            metrics |= correction_metrics(importance_weights, core.kl_k1(*logprobs, mask=mask), mask, axis_name)
             rollout = rollout.replace(logprobs=measured["logprob"])
         is_reference = self._is_reference(state, frozen)
         if not c.no_reference:
             measured = with_kl(c, rollout, measured, is_reference)
             if c.token_kl:
-                metrics["token_kl"] = all_gather_rows(measured["kl"], axis_name)
+                metrics["token_kl"] = all_gather_rows(measured["kl"][:: rollout.sequences], axis_name)
 
-        on_tokens = rollout.on_tokens(scores)
-        rewards = jnp.where(rollout.lengths > 0, scores, 0) if scores.ndim == 1 else on_tokens.sum(-1)
-        metrics |= rollout_metrics(rollout, rewards, measured, axis_name) | {"kl_coef": state.kl_coef}
-        state, estimate = self._estimate(state, rollout, on_tokens, rewards, measured)
+        episodes = rollout.episodes(), scores[:: rollout.sequences], rollout.join(measured)
+        metrics |= rollout_metrics(episodes[0], _totals(*episodes[:2]), episodes[2], axis_name)
+        metrics["kl_coef"] = state.kl_coef
+        # A value function follows one context, so each of an episode's sequences gets its own returns.
+        state, estimate = self._estimate(state, *((rollout, scores, measured) if self.passes.values else episodes))
+        estimate = estimate._replace(advantages=estimate.advantages.reshape(mask.shape))
         trained = rollout.replace(mask=mask & rollout.ended[:, None]) if c.mask_truncated else rollout
         experience = Experience(
             trained, estimate.advantages, estimate.returns, measured.get("ref_logprob"), importance_weights
@@ -126,7 +127,7 @@ class Learner:
             state, loss_metrics = self.epochs.run(key, state, frozen, experience, is_reference)
 
         if not c.no_reference:
-            real_rows = global_sum(mask.any(-1), axis_name)
+            real_rows = global_sum(rollout.join(mask).any(-1), axis_name)
             state = state.replace(kl_coef=adapted_coef(c, state.kl_coef, metrics["kl"], real_rows))
         return state.replace(step=state.step + 1), (estimate.metrics or {}) | loss_metrics | metrics
 
@@ -141,6 +142,10 @@ class Learner:
         require(scores.shape in shapes, f"Scores must have the shape {shapes[0]} or {shapes[1]}, not {scores.shape}.")
         check_split(devices, batch=len(scores) * devices, minibatch=c.minibatch_size, microbatch=c.microbatch_size)
         require(c.no_reference or frozen.reference is not None, "`frozen` holds no reference. Set no_reference=True.")
+        require(
+            not c.score_centering or rollout.top_tokens is not None,
+            "score_centering needs the likeliest tokens that this algorithm's `rollout` records.",
+        )
         if frozen.base is not None and not isinstance(policy.hidden, PackedFunction):
             row = jnp.zeros((1, 2), int), jnp.ones((1, 2), bool), jnp.ones(1, int), 1, None
             check_adapter_is_read(lambda weights: policy.hidden(weights, *row), frozen.base, state.params["model"])
@@ -161,11 +166,11 @@ class Learner:
         return jnp.where(rollout.lengths > 0, penalties, 0)
 
     def _estimate(
-        self, state: OnlineState, rollout: Rollout, scores: jax.Array, rewards: jax.Array, measured: PerToken
+        self, state: OnlineState, rollout: Rollout, scores: jax.Array, measured: PerToken
     ) -> tuple[OnlineState, Advantages]:
         p, mask, has_response = self.passes, rollout.mask, rollout.lengths > 0
-        penalties = self._length_penalties(rollout)
-        scores += rollout.on_tokens(penalties)
+        rewards, penalties = _totals(rollout, scores), self._length_penalties(rollout)
+        scores = rollout.on_tokens(scores) + rollout.on_tokens(penalties)
         if state.score_moments is not None:
             moments = state.score_moments.including(rewards + penalties, has_response, p.axis_name)
             state = state.replace(score_moments=moments)
@@ -178,3 +183,8 @@ class Learner:
         chex.assert_shape(estimate.advantages, mask.shape, custom_message="advantages")
         require(not p.values or estimate.returns is not None, "A value function needs returns beside the advantages.")
         return state, estimate._replace(advantages=jnp.where(mask, estimate.advantages, 0))
+
+
+def _totals(rollout: Rollout, scores: jax.Array) -> jax.Array:
+    """`[B]`, from a score for each row or for each token."""
+    return jnp.where(rollout.lengths > 0, scores, 0) if scores.ndim == 1 else rollout.on_tokens(scores).sum(-1)

@@ -37,6 +37,8 @@ class Rollout(Responses):
     """`[B]`, how many of a row's tokens were given and not sampled; None if none were."""
     is_edited: bool = struct.field(default=False, kw_only=True, pytree_node=False)
     """Whether `logprobs` and `values` are not those of its tokens."""
+    sequences: int = struct.field(default=1, kw_only=True, pytree_node=False)
+    """How many adjacent rows make one episode. Each has its episode's score, and those that it lacks have no length."""
 
     @property
     def is_from_sampler(self) -> bool:
@@ -67,6 +69,26 @@ class Rollout(Responses):
         """
         return self.replace(lengths=self.lengths * ~dropped, mask=self.mask * ~dropped[:, None])
 
+    def join(self, per_token: Any) -> Any:
+        """From `[B, T]` to a row for each episode, which has its sequences one after another."""
+        return jax.tree.map(lambda x: x.reshape(-1, self.sequences * x.shape[1]), per_token)
+
+    def episodes(self) -> Self:
+        """A row for each, for advantages and statistics; no model can read it. Its longest sequence meets the limit."""
+        if self.sequences == 1:
+            return self
+        sampled = self.lengths - (0 if self.observed is None else self.observed)
+        lengths, sampled, ended = (x.reshape(-1, self.sequences) for x in (self.lengths, sampled, self.ended))
+        return dataclasses.replace(
+            self,
+            prompts=jax.tree.map(lambda x: x[:: self.sequences], self.prompts),
+            **{name: self.join(getattr(self, name)) for name in ("tokens", "mask", "logprobs", "entropy", "values")},
+            lengths=lengths.max(1),
+            observed=lengths.max(1) - sampled.sum(1),  # so that the difference is all that was sampled
+            ended=(ended | (lengths == 0)).all(1),
+            sequences=1,
+        )
+
     def on_tokens(self, scores: jax.Array) -> jax.Array:
         """`[B, T]`. A row's score goes on its last trained token."""
         return core.token_rewards(scores, jnp.zeros(self.mask.shape), self.mask, kl_coef=0.0)
@@ -75,7 +97,7 @@ class Rollout(Responses):
 def _replace(rollout: Rollout, **changes: Any) -> Rollout:
     """What was recorded of other tokens is dropped, so that it cannot be trained on."""
     if any(changes.get(name, getattr(rollout, name)) is not getattr(rollout, name) for name in ("tokens", "prompts")):
-        stale = {"kept": None, "entropy": None, "observed": None, "routing": None}
+        stale = dict.fromkeys(("kept", "entropy", "observed", "routing", "top_tokens", "top_logprobs"))
         zeros = jnp.zeros_like(changes.get("tokens", rollout.tokens), rollout.logprobs.dtype)
         unscored = {"logprobs": zeros, "values": None, "is_edited": True}
         changes = (stale if "logprobs" in changes else stale | unscored) | changes
@@ -137,4 +159,15 @@ def rollout_metrics(rollout: Rollout, rewards: jax.Array, measured: PerToken, ax
         "kl_stderr": jnp.sqrt(variance(kl, trained_rows, axis_name) / degrees),
         "kl_exact": row_mean(measured["kl_exact"].sum(-1)) * jnp.where(tokens > 0, tokens / exact_tokens, 1),
         "ref_logprob": token_mean(measured["ref_logprob"]),
+    }
+
+
+def correction_metrics(weights: jax.Array, logratios: jax.Array, mask: jax.Array, axis_name: str | None) -> Metrics:
+    """`logratios` are of the policy to the sampler."""
+    mean, largest = partial(core.masked_mean, mask=mask, axis_name=axis_name), jnp.abs(logratios).max()
+    return {
+        "importance_weight": mean(weights),
+        "masked_share": mean(weights == 0),
+        "sampler_approx_kl": mean(logratios**2 / 2),
+        "sampler_ratio_error": largest if axis_name is None else jax.lax.pmax(largest, axis_name),
     }

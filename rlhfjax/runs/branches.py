@@ -14,13 +14,13 @@ from rlhfjax.runs import identity
 from rlhfjax.runs.checkpoints import State, find_checkpoint, find_run, load_state
 from rlhfjax.storage.locations import Location, is_address, locate
 
-FIXED_SETTINGS = ("lora_rank", "quantize", "optimizer", "scale_by_weights")
-"""They decide which arrays the state has."""
+FIXED_SETTINGS = ("lora_rank", "lora_alpha", "lora_targets", "quantize", "optimizer", "scale_by_weights")
+"""They decide which arrays the state has, and what those mean."""
 FIXED_MODELS = ("model", "reference", "critic")
 UPDATE_SETTINGS = ("ppo_epochs", "batch_size", "minibatch_size")
 LOSS_SETTINGS = ("loss", "beta", "sft_coef", "label_smoothing", "router_aux_coef")
 ROLLOUT_SETTINGS = ("max_new_tokens", "max_turns", "temperature", "top_p", "top_k")
-REWARD_SETTINGS = ("reward", "reward_weights", "reward_label", "reward_text", "environment", "tools")
+REWARD_SETTINGS = ("reward", "reward_weights", "reward_label", "reward_text", "environment", "tools", "agent")
 PENALTY_SETTINGS = ("missing_eos_penalty", "overlong_share")
 
 
@@ -63,7 +63,7 @@ class Parent:
     @property
     def _has_other_rewards(self) -> bool:
         before, now = self.config["digests"], self._new["digests"]
-        of_rewards = (name for name in before if name.startswith(("reward", "environment")))
+        of_rewards = (name for name in before if name.startswith(("reward", "environment", "agent")))
         return self._changes(*REWARD_SETTINGS) or any(before[name] != now.get(name) for name in of_rewards)
 
     @property
@@ -86,7 +86,7 @@ class Parent:
             renewed["score_moments"] = vars(fresh)["score_moments"]
         renewed = jax.tree.map(jnp.copy, renewed)  # loading takes over the memory of `fresh`
         try:
-            state = load_state(self.folder / "checkpoints" / str(self.step), fresh, {}).replace(**renewed)
+            state = load_state(self.folder / "checkpoints" / str(self.step), fresh, {})[0].replace(**renewed)
         except UserError as error:
             raise UserError(f"{error} Choose another --branch-step.") from error
         return (

@@ -66,7 +66,7 @@ class Job(ABC):
 
     def __init__(self, recipe: Recipe, settings: RunSettings) -> None:
         self.recipe, (self.settings, self.digests) = recipe, with_functions(settings)
-        self.devices = Devices(settings.mesh)
+        self.devices = Devices(settings.mesh, getattr(settings, "sampler_devices", None))
         settings.check_devices(self.devices.count, self.devices.row_shards)
         self.chosen: Record = {}
         """The settings that were left open, as the model, the data and the devices decide them."""
@@ -123,7 +123,7 @@ class Job(ABC):
         key, rank, mesh = jax.random.key(self.settings.seed), self.settings.lora_rank, self.devices.mesh
 
         def new_adapter(base: Params) -> Params:
-            adapter = init_lora(key, base, rank)
+            adapter = init_lora(key, base, rank, **self.settings.lora_options(*self.models["model"]))
             return adapter if mesh is None else place_weights(adapter, mesh)
 
         state, self.frozen = self.algorithm.init(key, **init_arguments(self.models, new_adapter if rank else None))
@@ -131,8 +131,12 @@ class Job(ABC):
         # Committed to its device, as a restored state is. Otherwise a resumed run would compile every program anew.
         return jax.device_put(state, state.step.sharding) if mesh is None else state
 
-    def start(self, state: TrainState) -> None:  # noqa: B027
-        """Called once, with the state that the run starts or resumes from."""
+    def start(self, state: Any, in_flight: bytes | None) -> None:  # noqa: B027
+        """Called once, with what the run starts or resumes from."""
+
+    def in_flight(self) -> bytes | None:
+        """The work for later steps, which a checkpoint must hold beside the state."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Ends what the user's code has started."""
@@ -169,7 +173,7 @@ class Job(ABC):
         writers: dict[str, Callable[[str], None]] = {}
         model = self.exported_model
         if self.settings.lora_rank:
-            writers["adapter"] = partial(export_adapter, model=model, params=params)
+            writers["adapter"] = partial(export_adapter, model=model, params=params, alpha=self.settings.lora_alpha)
         if "critic" in state.params:
             critic, weights = self.models["critic"][0], overlay(self.frozen.critic_base, state.params["critic"])
             if isinstance(critic.network, Classifier):

@@ -92,7 +92,7 @@ def self_attention(
     elif is_packed and platform() != "cpu" and rows > 2 * rows_at_once(layout):
         method = partial(_by_small_grids, of_grid)
     else:
-        grids = [on_grid(x, layout) for x in (queries, keys, values)]
+        grids = on_grid(queries, layout), on_grid(keys, layout), on_grid(values, layout)
         if has_splash:
             return off_grid(_on_own_heads(of_grid, *grids, layout.mask, sinks_for(rows)), layout)
         return checkpoint_name(off_grid(of_grid(*grids, layout.mask, sinks_for(rows)), layout), KEPT_BY_REMAT)
