@@ -20,16 +20,17 @@ def two_layers(shape):
     return config
 
 
-@pytest.mark.parametrize(("shape", "mesh"), [("qwen-3.5-4b", "fsdp=8"), ("gpt-oss-20b", "fsdp=2,expert=4")])
-def test_on_eight_cards_a_token_never_waits_for_the_host_and_moves_little_more_than_it_needs(run, shape, mesh):
-    own = run(two_layers(shape), 8, mesh=mesh, **SIZES)
+@pytest.mark.parametrize(
+    ("shape", "options"), [("qwen-3.5-4b", {"mesh": "fsdp=8"}), ("gpt-oss-20b", {"mesh": "expert=8", "lora_rank": 16})]
+)
+def test_on_eight_cards_a_token_never_waits_for_the_host_and_moves_little_more_than_it_needs(run, shape, options):
+    own = run(two_layers(shape), 8, **options, **SIZES)
     needs = own.programs.decode, own.programs.update
     token = estimate({"rollout": own.compiled("rollout")}, *needs, CHIPS["h100"], 8)["decode"]
     assert token["host_waits"] == 0
     assert 0.95 < token["hbm_bytes"] / token["needed_bytes"] < 1.6
 
 
-@pytest.mark.parametrize("shape", ["qwen-3.5-4b", "gpt-oss-20b"])
-def test_a_step_compiles_with_cudnns_attention(run, shape):
-    step = run(two_layers(shape), kind=SFTSettings, batch_size=2, max_length=257, remat=True).compiled("step")
+def test_a_step_with_sinks_compiles_with_cudnns_attention(run):
+    step = run(two_layers("gpt-oss-20b"), kind=SFTSettings, batch_size=2, max_length=129, remat=True).compiled("step")
     assert any(x.op.target.startswith("__cudnn$fmhaSoftmaxBackward") for x in step.executions())

@@ -12,7 +12,9 @@ from safetensors.numpy import load_file, save_file
 
 from rlhfjax.errors import UserError
 from rlhfjax.hub import export_model, load_policy
+from rlhfjax.hub.adapters import target_modules
 from rlhfjax.hub.source import Source
+from rlhfjax.models import init_lora
 from rlhfjax.parallel import make_mesh
 from rlhfjax.plan.needs import ModelCounts, Rows
 from tests.hybrids import harmony_tokenizer, pack_in_mxfp4, save_random_model
@@ -53,6 +55,13 @@ def test_a_config_that_cannot_be_followed_is_refused(change, cause, tmp_path):
     edit_json(save_random_model(tmp_path, "qwen3_5_text") / "config.json", **change)
     with pytest.raises(UserError, match=cause):
         load_policy(tmp_path)
+
+
+def test_a_lora_target_chooses_attentions_output_or_the_delta_nets(tmp_path):
+    params, architecture = load_policy(save_random_model(tmp_path, "qwen3_5_text"))[1], Source(tmp_path).architecture
+    for target, stack in (("out_proj", "blocks"), ("o_proj", "blocks_1")):
+        modules = target_modules(architecture, params, [target])
+        assert init_lora(jax.random.key(0), params, 2, modules=modules).keys() == {stack}
 
 
 def test_mxfp4_by_its_definition_and_in_parts_on_a_mesh(tmp_path):

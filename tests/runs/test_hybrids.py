@@ -25,4 +25,5 @@ def test_episodes_that_outnumber_their_slots_are_trained_as_they_were_sampled(tm
     assert all(line["start_ratio_error"] < 1e-5 and line["router_disagreement"] == 0 for line in lines)
     before, after = (load_policy(tmp_path / name)[1]["blocks"] for name in ("model", "run"))
     changed = {name for name in before if (flat(before[name]) != flat(after[name])).any()}
-    assert changed == {name for name in before if "kernel" in before[name]} > {"qkv", "delta_gate", "write", "decay"}
+    assert changed == {name for name in before if "kernel" in before[name]}
+    assert changed > {"qkv", "delta_gate", "write", "decay", "delta_out"}

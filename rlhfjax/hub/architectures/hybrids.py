@@ -34,14 +34,15 @@ def _next(config: Any) -> dict[str, Any]:
     return _mixture(config, config.norm_topk_prob) | {"joins_delta_projections": True}
 
 
-def _renamed(kind: LayerKind) -> dict[str, str]:
-    shared_expert = {name: f"mlp.shared_expert.{name}_proj" for name in MLP if kind.has_experts}
-    return shared_expert | ({"attention_out": "linear_attn.out_proj"} if kind.delta else {})
+def _shared_expert(kind: LayerKind) -> dict[str, str]:
+    """It is the MLP of a layer that has experts."""
+    return {name: f"mlp.shared_expert.{name}_proj" for name in MLP if kind.has_experts}
 
 
 _BLOCK = mixtures.BLOCK | {
     "qkv": "linear_attn.in_proj_qkv",
     "delta_gate": "linear_attn.in_proj_z",
+    "delta_out": "linear_attn.out_proj",
     "write": "linear_attn.in_proj_b",
     "decay": "linear_attn.in_proj_a",
     "write_decay": "linear_attn.in_proj_ba",
@@ -54,7 +55,7 @@ _BLOCK = mixtures.BLOCK | {
 _hybrid = partial(
     family,
     block=_BLOCK,
-    renamed=_renamed,
+    renamed=_shared_expert,
     expert_parts=mixtures.QWEN_PARTS,
     has_other_towers=True,
     # transformers keeps this in the names of a text model that it has taken out of a multimodal checkpoint.

@@ -132,7 +132,9 @@ def _splash_forward(kernel: Any, queries: jax.Array, keys: Any, values: Any, sin
 
 def _splash_backward(backward: Any, d_mixed: jax.Array) -> Any:
     with _precision_for(d_mixed):
-        return None, *backward(d_mixed), None
+        *gradients, d_sinks = backward(d_mixed)
+    # The kernel gives the sinks' gradient the type of the queries.
+    return None, *gradients, None if d_sinks is None else d_sinks.astype(jnp.float32), None
 
 
 _call_splash.defvjp(_splash_forward, _splash_backward)

@@ -36,7 +36,7 @@ class Chunks(NamedTuple):
         return cls(sees, jnp.ones_like(sees[..., :1]))
 
     @classmethod
-    def of_pack(cls, layout: Layout) -> Self:
+    def of_pack(cls, layout: Layout) -> "Chunks":
         """Sequences begin anywhere within a chunk, so none is padded.
 
         Two states are enough: that of the latest token, and that of the latest fork, where a shared prompt ends.
@@ -50,7 +50,7 @@ class Chunks(NamedTuple):
         forks = jnp.where(parents < places - 1, parents, -1)
         is_fork = jnp.zeros(len(places), bool).at[forks].set(True, mode="drop", wrap_negative_indices=False)
 
-        def of_chunk(places: jax.Array, ends: jax.Array, parents: jax.Array, is_fork: jax.Array) -> Self:
+        def of_chunk(places: jax.Array, ends: jax.Array, parents: jax.Array, is_fork: jax.Array) -> "Chunks":
             sees = (places <= places[:, None]) & (places[:, None] < ends)
             origins = parents[sees.argmax(-1)]
             continues = (origins >= 0)[:, None] & jnp.stack([origins == places[0] - 1, origins < places[0] - 1], -1)

@@ -161,6 +161,8 @@ def _mlps(
         module = weights[name]
         y = product(x, {form: array for form, array in module.items() if form in STORED_FORMS})
         if "lora_down" in module:
+            # On a GPU, XLA would join the two products of x, and copy the experts for that at every token.
+            x = jax.lax.optimization_barrier(x) if experts.is_decoding and platform() == "gpu" else x
             y += product(product(x, {"kernel": module["lora_down"]}), {"kernel": module["lora_up"]})
         y = checkpoint_name(y, name)
         if "bias" in module:  # narrowed after the gather, so that its gradient is summed in float32

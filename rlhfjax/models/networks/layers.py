@@ -35,7 +35,7 @@ FEW_ROWS = 64
 RematPolicy = Literal["full", "attention", "projections"]
 KEPT_NAMES: dict[str, tuple[str, ...]] = {
     "full": (),
-    "attention": (KEPT_BY_REMAT, "attention_out"),
+    "attention": (KEPT_BY_REMAT, "attention_out", "delta_out"),
     "projections": (KEPT_BY_REMAT, *(name for name, axes in MODULE_AXES.items() if "heads" in axes)),
 }
 """What each policy keeps of a block for the backward pass, beside its input. A `Linear` gives its result its name."""

@@ -169,7 +169,7 @@ class Block(nn.Module):
 
         start = residual(x)
         attended, memory = (self._delta_net if self.kind.delta else self._attention)(read("attention", start), given)
-        x, outputs = added(x, "attention", self._linear("attention_out", c.hidden_size, attended)), LayerOutputs(memory)
+        x, outputs = added(x, "attention", attended), LayerOutputs(memory)
         normed = read("mlp", start if c.parallel else x)
         if self.kind.has_experts:
             mixed, outputs = self._mixture(normed, given, memory)
@@ -245,7 +245,8 @@ class Block(nn.Module):
         attended = causal_attention(
             queries.astype(c.dtype), keys_values, given.layout, given.cache, self.kind.window, c.attention_cap, sinks
         )
-        return gated(jax.nn.sigmoid, gate, attended) if c.gates_attention else attended, new
+        attended = gated(jax.nn.sigmoid, gate, attended) if c.gates_attention else attended
+        return self._linear("attention_out", c.hidden_size, attended), new
 
     @nn.nowrap
     def _delta_projections(self, x: jax.Array, sizes: DeltaSizes) -> list[jax.Array]:
@@ -277,7 +278,8 @@ class Block(nn.Module):
         before: Any = given.cache and given.cache.layers[0].response
         read, after = delta_net(sizes, inputs, sizes.by_head(taps[:, 0].T), given.layout, before)
         read = unscaled_rms(self.config, read) * SmallWeight((sizes.value_size,), 1, name="delta_norm")()
-        return gated(jax.nn.silu, gate.reshape(len(x), -1), read.reshape(len(x), -1).astype(gate.dtype)), after
+        read = gated(jax.nn.silu, gate.reshape(len(x), -1), read.reshape(len(x), -1).astype(gate.dtype))
+        return self._linear("delta_out", self.config.hidden_size, read), after
 
     @nn.nowrap
     def _mlp(self, x: jax.Array, size: int) -> jax.Array:
