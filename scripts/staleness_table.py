@@ -12,7 +12,7 @@ CORRECTIONS: dict[str, dict[str, Any]] = {
     "None: PPO's clip, against the sampler": {},
     "`--importance-cap 2`": {"importance_cap": 2.0},
     "`--importance-cap 5`": {"importance_cap": 5.0},
-    "`--importance-cap inf`": {"importance_cap": float("inf")},
+    "Whole weights, with no cap": {"importance_cap": float("inf")},
     "`--ratio-mask 0.5 5`": {"ratio_mask": (0.5, 5.0)},
     "`--importance-cap 2 --score-centering`": {"importance_cap": 2.0, "score_centering": True},
     "`--ratio-mask 0.5 5 --score-centering`": {"ratio_mask": (0.5, 5.0), "score_centering": True},

@@ -17,7 +17,15 @@ def _program_key(job, s):
     schedule = s.optimizer_options, s.updates_per_step, (s.schedule != "constant" or s.warmup_ratio) and job.steps
     layout = s.mesh, s.debug, job.devices.count, job.devices.mesh and job.devices.mesh.devices
     return repr(
-        (section(s, config), section(s, ModelOptions), vars(s).get("dynamic_sampling"), networks, schedule, layout)
+        (
+            section(s, config),
+            section(s, ModelOptions),
+            vars(s).get("dynamic_sampling"),
+            getattr(s, "correction", None),
+            networks,
+            schedule,
+            layout,
+        )
     )
 
 

@@ -132,7 +132,7 @@ class OnlineConfig(Sampling, UpdateConfig):
             require(holds_one, f"--ratio-mask must be LOW HIGH with 0 <= LOW < 1 < HIGH, such as 0.5 5; not {bounds}.")
             object.__setattr__(self, "ratio_mask", tuple(bounds))
         require(
-            self.importance_cap or self.ratio_mask or not self.score_centering,
+            self.correction.importance_cap or self.ratio_mask or not self.score_centering,
             "--score-centering corrects the weights of --importance-cap or --ratio-mask. Give one of them.",
         )
 

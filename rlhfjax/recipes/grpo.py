@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from rlhfjax.algorithms import GRPOConfig, make_grpo
+from rlhfjax.core.sections import section
 from rlhfjax.errors import require, require_positive
 from rlhfjax.recipes.loading import network_of
 from rlhfjax.recipes.online import OnlineRecipe, OnlineSettings
@@ -73,7 +74,7 @@ RECIPE = OnlineRecipe(
     algorithm=lambda s, models, optimizer, axis_name: make_grpo(
         network_of(models, "model"),
         optimizer,
-        s,
+        section(s, GRPOConfig, importance_cap=s.correction.importance_cap),
         axis_name,
         reference=network_of(models, "reference"),
         skip_equal_groups=s.dynamic_sampling,

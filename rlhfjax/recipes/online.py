@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from rlhfjax.algorithms import OnlineConfig
+from rlhfjax.core.corrections import Correction
 from rlhfjax.core.sections import section
 from rlhfjax.errors import flag, require, require_between, require_not_negative, require_positive
 from rlhfjax.learning.config import check_slots
@@ -63,7 +64,7 @@ class OverlapOptions:
         require_positive(self, "partial_rollout_tokens")
         require(
             self.sampler_devices is None or self.sampler_devices > 0,
-            f"--sampler-devices {self.sampler_devices} leaves the sampler no device. Leave it out, so that all sample.",
+            f"--sampler-devices {self.sampler_devices} leaves the sampler no device. With none, all devices sample.",
         )
 
     @property
@@ -85,8 +86,6 @@ class OnlineSettings(OverlapOptions, EvalSampling, OnlineConfig, TaskOptions, Ru
 
     def __post_init__(self) -> None:
         OverlapOptions.__post_init__(self)
-        if self.overlaps and self.importance_cap is None and self.ratio_mask is None:
-            object.__setattr__(self, "importance_cap", STALE_CAP)
         OnlineConfig.__post_init__(self)
         TaskOptions.__post_init__(self)
         RunSettings.__post_init__(self)
@@ -138,6 +137,12 @@ class OnlineSettings(OverlapOptions, EvalSampling, OnlineConfig, TaskOptions, Ru
         return 1
 
     @property
+    def correction(self) -> Correction:
+        asked = super().correction
+        takes_default = self.overlaps and self.importance_cap is None and self.ratio_mask is None
+        return asked._replace(importance_cap=STALE_CAP) if takes_default else asked
+
+    @property
     def samples_across_updates(self) -> bool:
         """Whether a batch may still need its weights after the next update, as when it waits for a tool."""
         return self.max_staleness > 0 and (self.has_episodes or self.rollouts_per_step > 1)
@@ -152,6 +157,11 @@ class OnlineSettings(OverlapOptions, EvalSampling, OnlineConfig, TaskOptions, Ru
 
     def check_devices(self, devices: int, row_shards: int) -> None:
         check_split(1, batch=self.batch_size, group=self.responses_per_prompt)
+        require(
+            not (self.sampler_devices and self.batch_size % devices),
+            f"--sampler-devices {self.sampler_devices} leaves {devices} devices to train, which cannot share "
+            f"--batch-size {self.batch_size}. Change one of them.",
+        )
         super().check_devices(devices, row_shards)
         check_slots(self.rollout_slots, row_shards)
 

@@ -48,7 +48,7 @@ def _algorithm(
 ) -> OnlineAlgorithm:
     multiple = s.value_rate_multiple or max(1e-3 / max(s.peak_rate, 1e-4), 1.0)
     policy, reference, critic = (network_of(models, role) for role in ("model", "reference", "critic"))
-    config = section(s, PPOConfig, value_rate_multiple=multiple)
+    config = section(s, PPOConfig, value_rate_multiple=multiple, importance_cap=s.correction.importance_cap)
     return make_ppo(policy, optimizer, config, axis_name, reference=reference, critic=critic)
 
 

@@ -168,7 +168,7 @@ def _constant_rewards(w: Watch) -> str | None:
     return (
         "For three steps the responses that are compared all got one reward, so nothing can be learnt. The reward is "
         "too hard or too easy, or ignores the response. Check --reward and --reward-label, or raise --temperature."
-    )
+    ) + " With --max-staleness it runs on a thread, where an alarm fails." * bool(w.settings.get("max_staleness"))
 
 
 def _skipped_updates(w: Watch) -> str | None:
@@ -269,9 +269,14 @@ def _out_of_tokens(w: Watch) -> str | None:
     )
 
 
+def _tool_seconds(w: Watch) -> float:
+    return fmean(w.last("tool_seconds")) if "tool_seconds" in w.latest[-1] else 0
+
+
 def _waiting_for_the_host(w: Watch) -> str | None:
     step, rewards, scoring = (fmean(w.last(f"{name}_seconds")) for name in ("step", "reward", "scoring"))
-    waited = min(rewards, scoring) + (fmean(w.last("tool_seconds")) if "tool_seconds" in w.latest[-1] else 0)
+    # Rounds of partial rollouts follow one another, so no staleness hides their tools.
+    waited = min(rewards, scoring) + (0 if w.settings.get("partial_rollout_tokens") else _tool_seconds(w))
     if not waited > max(step / 2, SHORTEST_WAIT):
         return None
     staleness = w.settings.get("max_staleness", 0)
@@ -286,6 +291,7 @@ def _waiting_for_the_host(w: Watch) -> str | None:
 
 def _uneven_split(w: Watch) -> str | None:
     step, learner, sampler = (fmean(w.last(f"{name}_seconds")) for name in ("step", "learner_wait", "sampler_wait"))
+    learner = max(learner - _tool_seconds(w), 0)
     if not w.settings.get("sampler_devices") or not abs(learner - sampler) > max(step / 3, SHORTEST_WAIT):
         return None
     if not w.settings.get("max_staleness"):

@@ -91,6 +91,10 @@ class Rewards:
         return {name: digest for name, digest in found.items() if digest}
 
     @property
+    def has_classifier(self) -> bool:
+        return any(isinstance(x, ClassifierReward) for x in self._rewards.values())
+
+    @property
     def reads_environments(self) -> bool:
         return any(isinstance(x, FunctionReward) and x.convention.reads_environments for x in self._rewards.values())
 

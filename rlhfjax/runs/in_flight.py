@@ -134,7 +134,7 @@ class InFlight:
         width, size = max(self._drawn[draw].batch.width for draw in draws), self._drawn[draws[0]].batch.group
         return self._task.sample(self._sampler, weights, batches, width, size, version, pauses)
 
-    def saved(self) -> bytes:
+    def saved(self, with_failed: bool) -> bytes:
         """The tokens that were sampled, on all hosts. Prompts are read again, and scores are computed again."""
 
         def listed(groups: Any) -> list[list[int]]:
@@ -144,7 +144,7 @@ class InFlight:
             [*draw, place, saved]
             for draw, drawn in self._drawn.items()
             for place, x in drawn.attempts.items()
-            if (saved := x.saved())
+            if (with_failed or not x.has_failed) and (saved := x.saved())
         ]
         fields = {
             "attempts": all_gather_bytes(msgpack_serialize(own)),

@@ -152,7 +152,8 @@ def _train(
                     journal.save(state)
     except BaseException as error:
         if jax.process_count() == 1 or isinstance(error, UserError | Stopped):  # else the hosts are out of step
-            if isinstance(error, OSError):  # nothing more can be written
+            is_hurried = type(error) is KeyboardInterrupt and getattr(s, "overlaps", False)  # saving waits for tools
+            if is_hurried or isinstance(error, OSError):  # after which nothing more can be written
                 checkpoints.wait()
             else:
                 journal.wind_up(state)

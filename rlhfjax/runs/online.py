@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -92,6 +93,7 @@ class OnlineJob(Job):
         )
         self._sampler = sampler(section(s, Sampling), pause_after=s.partial_rollout_tokens, top_tokens=s.top_tokens)
         self._held_out, self._overlap, self._restarted = None, Overlap(self._fill), 0
+        self._stops_for_failures = False
         self._prompts = lru_cache(2 * s.rollouts_per_step)(self._training_prompts)
         if s.evaluates_differently:
             sizes = s.eval_responses_per_prompt, s.batch_size
@@ -108,7 +110,7 @@ class OnlineJob(Job):
         if not self.settings.overlaps:
             return None
         self._overlap.finish_sampling()
-        return self._in_flight.saved()
+        return self._in_flight.saved(with_failed=not self._stops_for_failures)  # once mended, they are played again
 
     def prepare(self, step: int) -> int:
         if not self.settings.partial_rollout_tokens:
@@ -119,25 +121,23 @@ class OnlineJob(Job):
         self, state: OnlineState, step: int, meanwhile: Callable[[], None], watch: Stopwatch
     ) -> tuple[OnlineState, StepResult]:
         """Orders batches up to --max-staleness steps ahead, waits for this step's, and trains on it."""
-        s, overlap, reference_pass = self.settings, self._overlap, []
-        order = self._order_batches(state, step)
+        s, overlap = self.settings, self._overlap
+        order, given = self._order_batches(state, step), None
         if not s.overlaps and s.rollouts_per_step == 1:  # the devices run the reference while the host scores
             overlap.until(order, lambda: order.collected, watch)
-            assert order.collected
-            rollout = self._rollout(order.collected.sequences, order.collected.width)
-            reference_pass.append(self.algorithm.reference_pass(state, self.frozen, rollout))
+            given = self._for_the_learner(state, order.collected[0].sequences, order.collected[0].width)
         meanwhile()
         watch.lap("sampling")
         if not self.devices.split:  # so that the later batches' tools and rewards run during the update
             overlap.while_busy(watch)
         overlap.until(order, lambda: order.result, watch)
-        watch.lap("scoring", reference_pass)
+        watch.lap("scoring", given)
+        self._check_failures(order)
         (scored, counts), learner_wait = order.result, sum(watch.seconds.values())
 
-        if not reference_pass:
-            rollout = self._rollout([row.trajectories for row in scored.rows], scored.width)
-            if s.rollouts_per_step == 1:
-                reference_pass.append(self.algorithm.reference_pass(state, self.frozen, rollout))
+        rollout, *reference_pass = given or self._for_the_learner(
+            state, [x.trajectories for x in scored.rows], scored.width
+        )
         scores = scored.scores.values[self._own].repeat(rollout.sequences)
         rollout, scores = rollout.without_rows(np.isnan(scores)), np.nan_to_num(scores)
         if s.has_toolbox and "value_head" in state.params:  # a sum by turns would round equal totals apart
@@ -147,12 +147,26 @@ class OnlineJob(Job):
         del overlap.orders[step]
         if self.devices.split:
             watch.lap("update")
-            learner_wait += overlap.beside(state.step, watch)
+            learner_wait += overlap.beside(state.step, watch, may_score=not self._task.scores_on_devices)
 
         samples = partial(scored.samples, self.model.tokenizer, self._own, metrics.pop("token_kl", None))
         watch.lap("update", metrics)
         logged = _logged(metrics, scored.scores) | counts | self._of_overlap(scored, step, learner_wait, watch)
         return state, StepResult(logged, {"rollout": rollout, "scores": scores}, samples)
+
+    def _for_the_learner(self, state: OnlineState, episodes: list[list[Trajectory]], width: int) -> list[Any]:
+        """The rollout, and its reference pass. With dynamic sampling, the step makes that pass itself."""
+        rollout = self._rollout(episodes, width)
+        if self.settings.rollouts_per_step > 1:
+            return [rollout]
+        return [rollout, self.algorithm.reference_pass(state, self.frozen, rollout)]
+
+    def _check_failures(self, order: Order) -> None:
+        """Here, and not as scores come in, so that the clock does not decide at which step a run stops."""
+        self._stops_for_failures = True
+        for scores, collected in zip(order.scores, order.collected, strict=True):
+            self._task.check_failures(scores, collected)
+        self._stops_for_failures = False
 
     def _order_batches(self, state: OnlineState, step: int) -> Order:
         """Step n is sampled by the weights of step n - --max-staleness, or of the first step. Returns this step's."""
@@ -175,20 +189,22 @@ class OnlineJob(Job):
             return self._in_flight.collect(order.step, round, order.weights, order.version)
 
         for round in range(s.rollouts_per_step):
-            order.collected = yield from collect(round)
+            order.collected.append(collected := (yield from collect(round)))
             if s.rollouts_per_step == 1:
                 order.weights = None
                 if order.step >= self.steps:  # it was sampled only so that a longer run can go on from the checkpoint
                     return None
             order.phase = "scoring"
-            yield None
+            if not s.max_staleness:
+                yield None  # the rewards will hold this thread
             try:
-                scores = yield from self._task.scoring(order.collected, in_background=s.max_staleness > 0)
+                scores = yield from self._task.scoring(collected, in_background=s.max_staleness > 0)
             except UserError:  # a resumed run may need the later rounds, and would not have these weights
                 for later in range(round + 1, s.rollouts_per_step if s.max_staleness else 0):
                     yield from collect(later)
                 raise
-            found = Scored.of(order.collected, scores, self._own)
+            order.scores.append(scores)
+            found = Scored.of(collected, scores, self._own)
             if scored is None:
                 truncated = self._task.rewards.truncated if self._task.rewards else 0
                 counts |= {"reward_truncated": all_gather_hosts(np.array([truncated])).sum()}

@@ -6,10 +6,11 @@ The clock decides whose turn it is. It never decides which weights sample a batc
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from rlhfjax.errors import UserError
+from rlhfjax.rewards.responses import Scores
 from rlhfjax.runs.job import Stopwatch
 from rlhfjax.sampling import Weights
 from rlhfjax.sampling.waiting import Steps, on_all_hosts, wait_for_any
@@ -25,8 +26,10 @@ class Order:
     """The step whose weights sample it."""
     weights: Weights | None
     """None once they are no longer needed."""
-    phase: str = "sampling"
-    collected: Collected | None = None
+    phase: Literal["sampling", "scoring"] = "sampling"
+    collected: list[Collected] = field(default_factory=list)
+    """One for each round of dynamic sampling, as are the `scores`."""
+    scores: list[Scores] = field(default_factory=list)
     result: Any = None
     error: BaseException | None = None
 
@@ -54,40 +57,39 @@ class Overlap:
         while self._turn(watch, waits=False):
             pass
 
-    def beside(self, update: Any, watch: Stopwatch) -> float:
-        """Samples while other devices compute the array `update`. Returns how long they then had nothing to do."""
+    def beside(self, update: Any, watch: Stopwatch, may_score: bool) -> float:
+        """Samples while other devices compute the array `update`. Returns how long they then had nothing to do.
+
+        Scoring that needs those devices would hold this thread until the update is done.
+        """
         ready_at = None
-        while self._is_sampling:
+        while orders := [x for x in self._under_way if x.phase == "sampling" or (may_score and x.weights)]:
             is_ready = on_all_hosts(update.is_ready())
             ready_at = ready_at or (time.perf_counter() if is_ready else None)
-            if not self._turn(watch, waits=not is_ready, polls=True) and is_ready:
+            if not self._turn(watch, waits=not is_ready, polls=True, among=orders) and is_ready:
                 break
         return time.perf_counter() - ready_at if ready_at else 0.0
 
     def finish_sampling(self) -> None:
         """After this no order needs older weights, so a checkpoint can do without them."""
-        while self._is_sampling:
+        while any(order.weights for order in self._under_way):
             self._turn(Stopwatch(), waits=True)
 
     def close(self) -> None:
         for steps in self._under_way.values():
             steps.close()
 
-    @property
-    def _is_sampling(self) -> bool:
-        return any(order.weights is not None for order in self._under_way)
-
-    def _turn(self, watch: Stopwatch, waits: bool, polls: bool = False) -> bool:
+    def _turn(self, watch: Stopwatch, waits: bool, polls: bool = False, among: list[Order] | None = None) -> bool:
         """The earliest order that can do something does. Returns whether any could."""
-        awaited: list[Future[Any]] = []
-        for order in [*self._under_way]:
+        orders, awaited = among or [*self._under_way], list[Future[Any]]()
+        for order in orders:
             phase, futures = order.phase, self._advance(order)
             if futures is None:
                 watch.lap(phase)
                 return True
             awaited += futures
-        if waits and self._under_way:
-            began, phase = time.perf_counter(), next(iter(self._under_way)).phase
+        if waits and orders:
+            began, phase = time.perf_counter(), orders[0].phase
             wait_for_any(awaited, polls)
             self.tool_seconds += (time.perf_counter() - began) * (phase == "sampling")
             watch.lap(phase)

@@ -30,9 +30,9 @@ class Row(NamedTuple):
 
 def _from_all_hosts(rows: dict[int, Row]) -> dict[int, Row]:
     """A transcript travels as JSON, since a model may write numbers and characters that msgpack cannot hold."""
-    fields = {str(place): [[x.as_lists() for x in own], json.dumps(rest)] for place, (own, *rest) in rows.items()}
+    fields = {str(place): [[x.saved() for x in own], json.dumps(rest)] for place, (own, *rest) in rows.items()}
     return {
-        int(place): Row(list(map(Trajectory.from_lists, own)), *json.loads(rest))
+        int(place): Row(list(map(Trajectory.from_saved, own)), *json.loads(rest))
         for data in all_gather_bytes(msgpack_serialize(fields))
         for place, (own, rest) in msgpack_restore(data).items()
     }

@@ -96,8 +96,11 @@ class Sampler:
 
 
 def lane_rows(rows: int, lanes: int, group: int) -> int:
-    """Each lane's share of a batch. Where it cannot be even, they get whole groups, and the last get fewer."""
-    return rows // lanes if rows % lanes == 0 else group * math.ceil(rows / (lanes * group))
+    """Each lane's share of a batch. Where it cannot be even, a lane may take a quarter more to keep a group's rows."""
+    if rows % lanes == 0:
+        return rows // lanes
+    shares = (part * math.ceil(rows / (lanes * part)) for part in range(group, 0, -1) if group % part == 0)
+    return next(share for share in shares if share <= 1.25 * math.ceil(rows / lanes))
 
 
 class _Needs(NamedTuple):

@@ -78,14 +78,16 @@ class Trajectory(NamedTuple):
         routing = None if self.prompt_routing is None else self.prompt_routing[:1]
         return self._replace(prompt=self.prompt[:1], prompt_routing=routing, response=response, versions=versions)
 
-    def as_lists(self) -> list[Any]:
+    def saved(self) -> dict[str, Any]:
         """For msgpack."""
-        return [list(x) if isinstance(x, tuple) else x for x in self]
+        return {
+            name: x._asdict() if isinstance(x, TokenRecord | Observation) else x for name, x in self._asdict().items()
+        }
 
     @classmethod
-    def from_lists(cls, fields: list[Any]) -> Self:
-        x = cls(*fields)
-        return x._replace(response=TokenRecord(*x.response), paused=x.paused and Observation(*x.paused))
+    def from_saved(cls, fields: dict[str, Any]) -> Self:
+        paused = fields["paused"] and Observation(**fields["paused"])
+        return cls(**fields | {"response": TokenRecord(**fields["response"]), "paused": paused})
 
 
 class Responses(struct.PyTreeNode):

@@ -33,6 +33,10 @@ class Attempt:
     def is_finished(self) -> bool:
         return self.trajectory is not None and self.trajectory.paused is None
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.runner and self.runner.episode.failure)
+
     def request(self, max_new_tokens: int, stop: Stop | None) -> Request:
         if self.runner is None:
             return Request(self.prompt, self.key, self.limit or max_new_tokens, so_far=self.trajectory, stop=stop)
@@ -48,10 +52,10 @@ class Attempt:
 
     def saved(self) -> list[Any] | None:
         """For msgpack; None if nothing has been sampled."""
-        return [self.trajectory.as_lists(), self.record] if self.trajectory else None
+        return [self.trajectory.saved(), self.record] if self.trajectory else None
 
     def load(self, saved: list[Any]) -> None:
-        self.trajectory, self.record = Trajectory.from_lists(saved[0]), saved[1]
+        self.trajectory, self.record = Trajectory.from_saved(saved[0]), saved[1]
 
 
 class Collected(NamedTuple):

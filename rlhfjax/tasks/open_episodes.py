@@ -81,7 +81,6 @@ class OpenEpisodes:
         self.close(changed)
         for x in changed:
             x.runner = x.trajectory = x.record = None
-        to_the_end(self.finish([x for x in recorded if x.is_finished]))
         return len(changed)
 
     def _runner(self, attempt: Attempt, max_new_tokens: int) -> EpisodeRunner:
@@ -90,7 +89,7 @@ class OpenEpisodes:
 
 
 def _replay(attempt: Attempt, earlier: EpisodeRunner) -> Steps[bool]:
-    """Whether the attempt's new runner comes to the very tokens that the `earlier` one had."""
+    """Whether the attempt's new runner comes to the very tokens and rewards that the `earlier` one had."""
     runner, trajectory = attempt.runner, attempt.trajectory
     assert runner and trajectory
     if runner.prompt != earlier.prompt:
@@ -100,9 +99,13 @@ def _replay(attempt: Attempt, earlier: EpisodeRunner) -> Steps[bool]:
     for (_, end), next_start in zip(earlier.spans, next_starts, strict=False):
         yield [answer := runner.end_turn(tokens[:end])]
         observation = runner.observe(answer.result())
-        if (observation and observation.tokens) != (next_start and tokens[end:next_start]):
+        read = None if observation is None else observation.tokens
+        if read != (None if next_start is None else tokens[end:next_start]):
             return False
-    return not runner.episode.failure
+    if attempt.is_finished:
+        yield [finishing := event_loop.start(runner.episode.finish())]
+        finishing.result()
+    return not runner.episode.failure and runner.episode.rewards == earlier.episode.rewards
 
 
 def _in_turns(replays: dict[Attempt, Steps[bool]]) -> dict[Attempt, bool]:

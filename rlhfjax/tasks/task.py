@@ -65,6 +65,10 @@ class Task:
         self.rewards: Rewards | None = None
         self._failures = Failures()
 
+    @property
+    def scores_on_devices(self) -> bool:
+        return bool(self.rewards and self.rewards.has_classifier)
+
     def close(self) -> None:
         """Closes the environments of batches that were never scored, and ends the tools' processes."""
         if self._episodes and self.toolbox:
@@ -159,16 +163,26 @@ class Task:
 
     def scores(self, collected: Collected) -> Scores:
         """Of the global batch, with the notes of this host's attempts. A row that failed has NaN."""
-        return to_the_end(self.scoring(collected, in_background=False))
+        scores = to_the_end(self.scoring(collected, in_background=False))
+        self.check_failures(scores, collected)
+        return scores
+
+    def check_failures(self, scores: Scores, collected: Collected) -> None:
+        """Raises if most of the latest batches have failed."""
+        if "failed" in scores.figures:
+            reason = next(iter(scores.failures.values()), "")
+            self._failures.check(scores.figures["failed"] > 0, collected.table_rows, collected.step, reason)
 
     def scoring(self, collected: Collected, in_background: bool) -> Steps[Scores]:
-        """As `scores`. The user's functions may run `in_background`, beside those of other batches."""
+        """As `scores`, without its check. The user's functions may run `in_background`, beside other batches'."""
         unseen, own = self._without_rewards(collected), Scores(np.zeros(len(collected.attempts), np.float32))
         started = None
         try:
             sampled = self._as_sampled(collected) if self.rewards else None
             if self.rewards and sampled is not None and in_background:
-                yield from until_done([started := self.rewards.start(sampled, unseen)])
+                started = self.rewards.start(sampled, unseen)
+                yield None  # what follows may need the devices
+                yield from until_done([started])
             with fail_together():  # before a classifier, which needs all hosts
                 results = started.result() if started else None
             with fail_together():
@@ -211,11 +225,8 @@ class Task:
         arrays = [own.values, *(own.figures.get(name, np.full(len(own.values), np.nan)) for name in names)]
         values, *columns = all_gather_placed(collected.places, np.stack(arrays, 1)).T
         figures, prompts = dict(zip(names, columns, strict=True)), collected.table_rows
-        if "failed" in figures:
-            reason = next(iter(own.failures.values()), "")
-            self._failures.check(figures["failed"] > 0, prompts, collected.step, reason)
         values = np.where(self._lacks_a_term(figures, prompts), np.float32("nan"), values)
-        return Scores(values, figures, own.notes, seconds=max(seconds))
+        return Scores(values, figures, own.notes, own.failures, max(seconds))
 
     def _lacks_a_term(self, figures: dict[str, np.ndarray], prompts: np.ndarray) -> Any:
         terms = self.rewards.terms if self.rewards else []

@@ -18,7 +18,7 @@ def chat_model(tmp_path_factory):
 def grpo(chat_model, tmp_path):
     def run(agent, out="run", kind=training.GRPOSettings, **changes):
         settings = {"model": chat_model, "data": ROWS, "agent": agent, "steps": 2, "batch_size": 8}
-        settings |= {"max_prompt_tokens": 96, "max_new_tokens": 48, "optimizer": "sgd", "learning_rate": 0.02}
+        settings |= {"max_prompt_tokens": 96, "max_new_tokens": 32, "optimizer": "sgd", "learning_rate": 0.02}
         settings |= {"group_size": 2} if kind is training.GRPOSettings else {}
         return getattr(training, f"train_{kind.command}")(kind(out=tmp_path / out, **settings | changes))
 

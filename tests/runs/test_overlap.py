@@ -1,5 +1,6 @@
 """Sampling while training: who samples what, and that neither the clock nor a restart changes a bit."""
 
+import json
 import signal
 import threading
 from collections import Counter
@@ -12,6 +13,7 @@ from numpy.testing import assert_allclose
 from scipy.special import log_softmax
 
 from rlhfjax import training
+from rlhfjax.data.batching.order import batch_rows
 from rlhfjax.errors import UserError
 from rlhfjax.hub import load_policy
 from rlhfjax.runs.online import OnlineJob
@@ -171,6 +173,26 @@ def test_an_environment_that_answers_otherwise_after_a_restart_starts_again_and_
         restarted = [line["restarted"] for line in lines]
         assert all(closed.count(x) == 1 for x in opened)
     assert restarted[3] > 0 and restarted[:3] + restarted[4:] == [0] * 4 and not any(x["unscored"] for x in lines)
+
+
+def test_after_an_outage_that_stopped_the_run_its_episodes_are_played_again(grpo, one_device, tmp_path):
+    class Sandbox(Counting):
+        def reset(self, row):
+            if is_down and row in later_rows:
+                raise ConnectionError
+            return super().reset(1)
+
+    later_rows = {*np.concatenate([batch_rows(64, 16, 0, step) for step in (1, 2, 3)])}
+    is_down, options = True, EPISODES | {"environment": Sandbox, "partial_rollout_tokens": None, "batch_size": 32}
+    with pytest.raises(UserError, match="have no score"):
+        grpo(**options, steps=4)
+    stopped_at, is_down = len(read_jsonl(tmp_path / "run/metrics.jsonl")), False
+    assert not any(line["failed"] for line in grpo(**options, steps=4)[stopped_at:])
+
+
+def test_the_default_correction_is_not_recorded_so_a_branch_can_do_without_it(grpo, one_device, tmp_path):
+    assert "importance_weight" in grpo(steps=1)[0]
+    assert json.loads((tmp_path / "run/config.json").read_text())["settings"]["importance_cap"] is None
 
 
 def test_finished_episodes_are_not_played_again_after_a_restart(grpo, one_device):

@@ -68,7 +68,7 @@ class CachedLayer(NamedTuple):
         visit: Callable[..., RunningSoftmax],
         is_biased: bool = False,
     ) -> RunningSoftmax:
-        """Over each row's first `lengths`: by cuDNN, or by folding `visit(softmax, columns, keys, values)` in blocks."""
+        """Over each row's first `lengths`: by cuDNN, or in blocks by `visit(softmax, columns, keys, values)`."""
         (rows, heads, columns, size), end, start = stored[0].shape, lengths.max(), RunningSoftmax.empty(queries)
         # cuDNN is told only how many columns to read, so no window may end within them.
         is_whole = self.window is None or sum(keys.shape[2] for keys, _ in self.cache.layers[0]) < self.window

@@ -79,10 +79,10 @@ def full_pass_error(head_size: int, dtype: Any, *, causal: bool, window: int | N
     return _error(partial(with_gradients, fast), partial(with_gradients, plain), arrays)
 
 
-def cache_error(head_size: int, dtype: Any) -> float:
-    """Of one new token in each of four rows, which share two prompts and have responses of 0 to 130 tokens."""
+def cache_error(head_size: int, dtype: Any, new_tokens: int = 1) -> float:
+    """Of the new tokens in each of four rows, which share two prompts and have responses of 0 to 130 tokens."""
     prompt_lengths, lengths, longest = np.array([PROMPT, 5]), np.array([0, 1, 64, 130]), 130
-    prompt_mask, ones = np.arange(PROMPT) >= PROMPT - prompt_lengths[:, None], jnp.ones((4, 1), bool)
+    prompt_mask, ones = np.arange(PROMPT) >= PROMPT - prompt_lengths[:, None], jnp.ones((4, new_tokens), bool)
 
     def fast(queries: jax.Array, *stored: jax.Array) -> jax.Array:
         prompt, response, new = stored[:2], stored[2:4], stored[4:]
@@ -93,17 +93,23 @@ def cache_error(head_size: int, dtype: Any) -> float:
         return CachedLayer(filled, ones, head_size**-0.5).attend(queries, *new)
 
     def plain(queries: jax.Array, *stored: jax.Array) -> jax.Array:
+        def by_row(x: jax.Array) -> jax.Array:
+            return x.reshape(4, new_tokens, *x.shape[1:]).swapaxes(1, 2).astype(jnp.float32)
+
         keys, values = (
-            jnp.concatenate([prompt.repeat(2, 0), response, new[:, :, None]], 2).astype(jnp.float32)
+            jnp.concatenate([prompt.repeat(2, 0), response, by_row(new)], 2)
             for prompt, response, new in (stored[::2], stored[1::2])
         )
         mask = jnp.concatenate([prompt_mask.repeat(2, 0), np.arange(longest) < lengths[:, None], ones], 1)
-        asking = queries[:, :, None].astype(jnp.float32)
-        return plain_attention(asking, keys, values, AttentionMask(mask, causal=False)).reshape(4, -1)
+        asking = jnp.pad(by_row(queries), [(0, 0), (0, 0), (PROMPT + longest, 0), (0, 0)])
+        mixed = plain_attention(asking, keys, values, AttentionMask(mask, causal=True))[:, :, -new_tokens:]
+        return mixed.swapaxes(1, 2).reshape(len(queries), -1)
 
-    shapes = [(2, HEADS[1], PROMPT), (4, HEADS[1], longest), (4, HEADS[1])]
+    shapes = [(2, HEADS[1], PROMPT), (4, HEADS[1], longest), (4 * new_tokens, HEADS[1])]
     return _error(
-        fast, plain, _random(dtype, (4, HEADS[0], head_size), *((*x, head_size) for x in shapes for _ in "kv"))
+        fast,
+        plain,
+        _random(dtype, (4 * new_tokens, HEADS[0], head_size), *((*x, head_size) for x in shapes for _ in "kv")),
     )
 
 
@@ -112,6 +118,7 @@ COMPARISONS: dict[str, Callable[[int, Any], float]] = {
     "packed attention with a window": partial(full_pass_error, causal=True, window=40),
     "an encoder's attention": partial(full_pass_error, causal=False),
     "attention to the cache": cache_error,
+    "an observation's attention": partial(cache_error, new_tokens=32),
 }
 
 

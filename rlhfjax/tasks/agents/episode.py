@@ -19,8 +19,8 @@ from rlhfjax.tasks.workers import Worker
 from rlhfjax.user_code import event_loop
 from rlhfjax.user_code.credentials import HIDDEN, redacted
 
-Record = dict[str, list[Any]]
-"""Trajectories as lists, by the names of their replies."""
+Record = dict[str, dict[str, Any]]
+"""Saved trajectories, by the names of their replies."""
 
 
 class AgentEpisode:
@@ -52,7 +52,7 @@ class AgentEpisode:
 
     def record(self) -> Record:
         replies = (x for own in (self.client.replies, *self.client.pending.values()) for x in own)
-        return self._record | {x.name: x.trajectory.as_lists() for x in replies if x.call.trajectory}
+        return self._record | {x.name: x.trajectory.saved() for x in replies if x.call.trajectory}
 
     def take(self) -> list[Call]:
         """Its new calls."""
@@ -68,7 +68,7 @@ class AgentEpisode:
         if has_returned and not self.has_ended:
             self._returned(*self._outcome.result())
         elif time.monotonic() - self._heard_at > (self._options.tool_timeout or math.inf):
-            self.end(f"--agent made no call for --tool-timeout {self._options.tool_timeout:g} seconds")
+            self.end(f"--agent was silent for --tool-timeout {self._options.tool_timeout:g} seconds")
         return calls
 
     def end(self, failure: str = "") -> None:
@@ -100,7 +100,7 @@ class AgentEpisode:
     def _unless_recorded(self, reply: Reply) -> list[Call]:
         if reply.name not in self._record:
             return [reply.call]
-        recorded = Trajectory.from_lists(self._record.pop(reply.name))
+        recorded = Trajectory.from_saved(self._record.pop(reply.name))
         read = recorded.prompt + recorded.response.tokens.tolist() + (recorded.paused.tokens if recorded.paused else [])
         if read[: len(reply.context)] != reply.context:
             return [reply.call]

@@ -23,7 +23,7 @@ from rlhfjax.parallel.hosts import all_gather_hosts
 from rlhfjax.reports.console import complain
 from rlhfjax.rewards.responses import Sampled, Scores
 from rlhfjax.sampling import Sampler, Sampling, Trajectory, Weights
-from rlhfjax.sampling.calls import Call, OpenSchedule, prompt_width
+from rlhfjax.sampling.calls import Call, OpenSchedule
 from rlhfjax.sampling.waiting import Steps
 from rlhfjax.tasks.agents.chats import ChatCodec, without_credentials
 from rlhfjax.tasks.agents.client import Client, Limits
@@ -38,6 +38,8 @@ from rlhfjax.tasks.text import TokenIds, as_sampled
 from rlhfjax.user_code import CODE_SUFFIX, code_digest, import_function
 
 MODEL_NAME = "policy"
+NARROWEST_TRAINED = 128
+"""Padding costs the learner little, and each width compiles it anew."""
 
 
 class Outcome(NamedTuple):
@@ -59,19 +61,23 @@ class AgentAttempt(Attempt):
     """Those of an unfinished episode, as far as its latest round came."""
     outcome: Outcome | None = None
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.outcome and self.outcome.failure)
+
     def transcript(self) -> Messages | None:
         return self.outcome.transcript if self.outcome else None
 
     def saved(self) -> list[Any] | None:
-        sequences = [x.as_lists() for x in (self.trajectory, *self.forks) if x]
-        return [sequences, self.replies, json.dumps(self.outcome)]
+        sequences = [x.saved() for x in (self.trajectory, *self.forks) if x]
+        return [sequences, self.replies, json.dumps(self.outcome and self.outcome._asdict())]
 
     def load(self, saved: list[Any]) -> None:
         sequences, self.replies, outcome = saved
         if sequences:
             (self.trajectory, *self.forks), self.outcome = (
-                map(Trajectory.from_lists, sequences),
-                Outcome(*json.loads(outcome)),
+                map(Trajectory.from_saved, sequences),
+                Outcome(**json.loads(outcome)),
             )
 
     def after_round(self, blank: Trajectory) -> None:
@@ -169,7 +175,8 @@ class AgentTask(Task):
 
     def width(self, attempts: list[Attempt], of_data: int, sampling: Sampling) -> int:
         lengths = [len(x.prompt) for own in attempts for x in (own.trajectory, *own.forks) if x]
-        return prompt_width(int(all_gather_hosts(np.array([max(lengths, default=1)])).max()), of_data)
+        longest = int(all_gather_hosts(np.array([max(lengths, default=1)])).max())
+        return min(1 << (max(longest, NARROWEST_TRAINED) - 1).bit_length(), of_data)
 
     def _end(self, episodes: set[AgentEpisode]) -> None:
         for episode in episodes:

@@ -1,0 +1,54 @@
+"""Replies that a tiny model cannot be brought to write."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from rlhfjax.data.tokenizing.rendering import Renderer
+from rlhfjax.sampling import Trajectory
+from rlhfjax.tasks.agents.chats import ChatCodec
+from rlhfjax.tasks.agents.wire import Answer, ChatRequest, Delta, Writer
+from tests.agents.chat_model import ADD
+from tests.tasks.chat import chat_tokenizer
+
+TOKENIZER = chat_tokenizer()
+MODEL = SimpleNamespace(
+    tokenizer=TOKENIZER, network=SimpleNamespace(eos_tokens=(0,)), config=SimpleNamespace(is_encoder_decoder=False)
+)
+THOUGHT, SAID = "It is the film, or so I would think: café.", "The film is good, and it is not long: 好."
+CALLS = "".join(f'<tool_call>{{"name": "add", "arguments": {{"a": {a}}}}}</tool_call>' for a in (1, 2))
+
+
+@pytest.mark.parametrize(
+    ("opened", "text", "options", "expected"),
+    [
+        ("", f"<think>\n{THOUGHT}\n</think>\n\n{SAID}", {}, (THOUGHT, SAID, 0)),
+        ("<think>\n", f"{THOUGHT}</think>{SAID}", {}, (THOUGHT, SAID, 0)),
+        ("", f"<think>{THOUGHT}", {}, (THOUGHT, "", 0)),
+        ("", f" {SAID} <think>", {}, (None, f" {SAID} <think>", 0)),
+        ("", f"<think>{THOUGHT}</think> {SAID}\n{CALLS}", {"tools": [ADD]}, (THOUGHT, SAID, 2)),
+        ("", CALLS, {"tools": [ADD], "parallel_tool_calls": False}, (None, None, 1)),
+        ("", "<tool_call>{oops", {"tools": [ADD]}, (None, "<tool_call>{oops", 0)),
+    ],
+)
+def test_reasoning_text_and_calls_are_told_apart_whole_and_in_a_stream(opened, text, options, expected):
+    codec = ChatCodec(MODEL, Renderer(TOKENIZER), 999)
+    chat = codec.read(request := ChatRequest(messages=[{"role": "user", "content": "It"}], **options))
+    context, tokens = codec.prompt(chat) + TOKENIZER.encode(opened), TOKENIZER.encode(text)
+    trajectory = Trajectory(context, None, SimpleNamespace(tokens=np.array(tokens)), True)
+    answer = Answer([codec.choice(chat, trajectory, 0, "name")], context, 0)
+    message = Writer(request, "1", "m").completion(answer)["choices"][0]["message"]
+    assert (message.get("reasoning_content"), message["content"], len(message.get("tool_calls", ()))) == expected
+
+    writer, events = (
+        Writer(request, "1", "m"),
+        [Delta(0, codec.start_of_message(chat, context, tokens[:n])) for n in range(len(tokens))],
+    )
+    deltas = [chunk["choices"][0]["delta"] for event in (*events, answer) for chunk in writer.chunks(event)]
+    for name in ("role", "content", "reasoning_content"):
+        assert "".join(x.get(name, "") for x in deltas) == (message.get(name) or "")
+    assert len({call["id"] for x in deltas for call in x.get("tool_calls", ())}) == expected[2]
+    # Sent back as it came, it is known again.
+    again = codec.read(ChatRequest(messages=[*request.messages, message], **options))
+    assert again.digest(again.messages) == chat.digest([*chat.messages, answer.choices[0].message])
