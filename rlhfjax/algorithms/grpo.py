@@ -111,8 +111,11 @@ def _compare_within_groups(config: GRPOConfig, skip_equal_groups: bool, batch: S
     advantages -= batch.kl_coef * apply_group_advantages(
         "rloo" if config.advantages == "rloo" else "unscaled", kl, trained
     )
+    is_equal = ~core.group_advantages(rewards, mask=real, normalize=False).any(-1)
     if skip_equal_groups:
-        advantages *= core.group_advantages(rewards, mask=real, normalize=False).any(-1, keepdims=True)
+        advantages *= ~is_equal[:, None]
     within_groups = jnp.sqrt(variance(core.group_advantages(scores, mask=real, normalize=False), real, None))
     per_token = own_part(advantages.ravel(), batch.axis_name)[:, None].repeat(batch.mask.shape[1], 1)
-    return Advantages(per_token, metrics={"group_reward_std": within_groups})
+    return Advantages(
+        per_token, metrics={"group_reward_std": within_groups, "equal_groups": core.masked_mean(is_equal, real.any(-1))}
+    )

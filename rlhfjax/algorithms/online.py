@@ -38,6 +38,8 @@ class OnlineAlgorithm:
     """
     score: Any = None
     """(state, frozen, rollout) -> the rollout, with the logprobs and values that this state gives its tokens."""
+    logprobs: Any = None
+    """(state.params, frozen, rollout) -> `[B, T]`, with 0 under the mask. `jax.grad` by the first works."""
     reference_pass: Any = None
     """(state, frozen, rollout) -> the reference pass, which needs no scores. `train_step` takes it after them."""
 
@@ -98,5 +100,6 @@ def make_online(
         axis_name=axis_name,
         extend=Prepared(partial(extend_arguments, policy.vocab_size), jax.jit(own_loop.extend)),
         score=jax.jit(own_loop.score),
+        logprobs=jax.jit(passes.logprobs),
         reference_pass=jax.jit(learner.reference_pass),
     )

@@ -1,12 +1,13 @@
 """A loss as a function of a batch: the one form that `rlhfjax.testing` audits and the steps train."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import partial, wraps
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from rlhfjax.core.aggregation import Aggregation
 from rlhfjax.core.policy_losses import cispo_loss, gspo_loss, ppo_policy_loss, sapo_loss
@@ -16,6 +17,7 @@ LossFunction = Callable[[Any], Any]
 """From a batch to an array like its mask, alone or with a dictionary of metrics of that shape."""
 
 POLICY_LOSSES = ("ppo", "gspo", "cispo", "sapo")
+ENTROPY_THRESHOLD = "entropy threshold"
 
 
 @jax.tree_util.register_dataclass
@@ -24,13 +26,17 @@ class PolicyBatch:
     """What a policy loss is given. Arrays are `[B, T]`, with 0 under the mask."""
 
     logprobs: jax.Array
-    """Under the weights that are being trained. Only these take a gradient."""
+    """Under the weights that are being trained. Only these and the entropy take a gradient."""
     old_logprobs: jax.Array
     """Under the weights that sampled."""
     ref_logprobs: jax.Array | None
     """None if there is no reference."""
     advantages: jax.Array
     mask: jax.Array
+    entropy: jax.Array | None = None
+    """Of the distribution that is being trained, with its gradient. It is computed only for a loss that reads it."""
+    columns: Mapping[str, jax.Array] = field(default_factory=dict)
+    """`[B]` each: those of the data that `--loss-columns` names."""
 
 
 @jax.tree_util.register_dataclass
@@ -82,6 +88,26 @@ def policy_loss_function(
     return built_in
 
 
+def above_entropy_threshold(loss: LossFunction) -> LossFunction:
+    """That loss where the entropy reaches the column `ENTROPY_THRESHOLD`, and 0 elsewhere (Wang et al. 2025)."""
+
+    @wraps(loss)
+    def on_forking_tokens(batch: Any) -> Any:
+        result = loss(batch)
+        losses, *metrics = result if isinstance(result, tuple) else (result, {})
+        return jnp.where(batch.entropy >= batch.columns[ENTROPY_THRESHOLD][:, None], losses, 0), *metrics
+
+    return on_forking_tokens
+
+
+def reads_entropy(loss: LossFunction, batch: PolicyBatch) -> bool:
+    """By tracing it on that batch, of which only the shapes matter."""
+    traced = jax.make_jaxpr(lambda entropy, rest: apply_loss(loss, replace(rest, entropy=entropy)))(
+        batch.logprobs, batch
+    )
+    return dce_jaxpr(traced.jaxpr, [True] * len(traced.jaxpr.outvars))[1][0]
+
+
 def apply_loss(loss: LossFunction, batch: Any) -> tuple[jax.Array, dict[str, jax.Array]]:
     """The losses and the metrics, with 0 under the mask.
 
@@ -105,10 +131,14 @@ def apply_loss(loss: LossFunction, batch: Any) -> tuple[jax.Array, dict[str, jax
         except Exception as error:
             lacks_reference = getattr(batch, "ref_logprobs", 0) is None
             hint = " There is no reference, so batch.ref_logprobs is None." if lacks_reference else ""
+            hint += " For batch.columns, name them in --loss-columns." if isinstance(error, KeyError) else ""
             raise UserError(f"The loss {name} raised {error_and_place(error)}{hint}") from error
         losses, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         losses = checked("a loss", losses, row.mask[None])
         require(isinstance(metrics, Mapping), f"The loss {name} must give its metrics as a dictionary.")
         return losses, {str(key): checked(f"its metric {key!r}", x, row.mask[None]) for key, x in metrics.items()}
 
-    return jax.vmap(of_row)(jax.tree.map(lambda x: jnp.where(batch.mask, x, jnp.zeros_like(x)), batch))
+    def masked(x: jax.Array) -> jax.Array:
+        return jnp.where(batch.mask if x.ndim == batch.mask.ndim else batch.mask.any(-1), x, jnp.zeros_like(x))
+
+    return jax.vmap(of_row)(jax.tree.map(masked, batch))

@@ -58,3 +58,16 @@ def masked_whiten(x: ArrayLike, mask: ArrayLike, *, axis_name: str | None = None
     centred = jnp.where(mask, centred - masked_mean(centred, mask, axis_name=axis_name), 0)
     variance = global_sum(centred**2, axis_name) / jnp.maximum(global_sum(mask, axis_name) - 1, 1)
     return centred * jax.lax.rsqrt(variance + 1e-8)
+
+
+def least_of_largest(x: jax.Array, mask: jax.Array, share: float, axis_name: str | None) -> jax.Array:
+    """Of entries from 0 up, on all devices: the least that reaches the quantile 1 - `share`. Nothing is gathered."""
+    count = global_sum(mask, axis_name)
+    wanted = count - jnp.ceil((count - 1) * (1 - share) - 1e-4)
+
+    def with_bit(index: jax.Array, bits: jax.Array) -> jax.Array:  # such floats are in the order of their bits
+        higher = bits | 1 << 30 - index
+        is_reached = mask & (x >= jax.lax.bitcast_convert_type(higher, jnp.float32))
+        return jnp.where(global_sum(is_reached, axis_name) >= wanted, higher, bits)
+
+    return jax.lax.bitcast_convert_type(jax.lax.fori_loop(0, 31, with_bit, jnp.int32(0), unroll=True), jnp.float32)

@@ -5,7 +5,13 @@ from typing import Literal, get_args
 
 from rlhfjax.core.aggregation import Aggregation, check_aggregation
 from rlhfjax.core.corrections import Correction
-from rlhfjax.core.loss_functions import POLICY_LOSSES, LossFunction, policy_loss_function, usual_aggregation
+from rlhfjax.core.loss_functions import (
+    POLICY_LOSSES,
+    LossFunction,
+    above_entropy_threshold,
+    policy_loss_function,
+    usual_aggregation,
+)
 from rlhfjax.errors import require, require_between, require_choice_or_function, require_not_negative, require_positive
 from rlhfjax.learning.update import UpdateConfig
 from rlhfjax.sampling.settings import Sampling
@@ -56,6 +62,8 @@ class OnlineConfig(Sampling, UpdateConfig):
     """LOW HIGH. Weight each token's loss by policy / sampler, and leave out the tokens where that is outside these."""
     score_centering: bool = False
     """Take away the drift that a capped or masked weight gives the gradient, as TRL's asynchronous trainer does."""
+    top_entropy_quantile: float = 1.0
+    """Give the policy loss only this share of a batch's tokens: those of the highest entropy."""
     entropy_coef: float = 0.0
     """The coefficient of the entropy bonus."""
     early_stop_kl: float | None = None
@@ -101,7 +109,8 @@ class OnlineConfig(Sampling, UpdateConfig):
     @property
     def loss_function(self) -> LossFunction:
         clips = {name: getattr(self, name) for name in ("clip", "clip_high", "dual_clip", "sapo_temperatures")}
-        return policy_loss_function(self.loss, **clips)
+        loss = policy_loss_function(self.loss, **clips)
+        return above_entropy_threshold(loss) if self.top_entropy_quantile < 1 else loss
 
     def __post_init__(self) -> None:
         Sampling.__post_init__(self)
@@ -111,7 +120,8 @@ class OnlineConfig(Sampling, UpdateConfig):
         require_positive(self, "early_stop_kl", "rollout_slots")
         require_not_negative(self, "kl_coef", "entropy_coef", "missing_eos_penalty")
         require_between(self, 1, float("inf"), "dual_clip", "ratio_threshold", "importance_cap")
-        require_between(self, 0, 1, "overlong_share")
+        require_between(self, 0, 1, "overlong_share", "top_entropy_quantile")
+        require_positive(self, "top_entropy_quantile")
         self._check_loss()
         self._check_kl()
         self._check_correction()

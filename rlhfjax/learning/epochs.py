@@ -11,7 +11,7 @@ from flax import struct
 
 from rlhfjax import core
 from rlhfjax.core.aggregation import aggregation_weights
-from rlhfjax.core.loss_functions import PolicyBatch, apply_loss
+from rlhfjax.core.loss_functions import PolicyBatch, apply_loss, reads_entropy
 from rlhfjax.core.masks import global_sum
 from rlhfjax.core.policy_losses import probability_ratios
 from rlhfjax.core.protocols import Params, Router
@@ -136,13 +136,21 @@ class Epochs:
         has_kl_term = experience.kl_coef is not None and experience.kl_coef != 0
         return (experience.advantages != 0).any(-1) | has_kl_term | every_row
 
+    def _needs_entropy(self, experience: Experience) -> bool:
+        c = self.passes.config
+        if c.entropy_coef or c.top_entropy_quantile < 1:
+            return True
+        return callable(c.loss) and reads_entropy(
+            c.loss, _for_the_loss({"logprobs": experience.advantages}, experience)
+        )
+
     def _unchanged(self, experience: Experience) -> PerToken:
         """What stands in for the update's forward pass on a row that is not needed."""
         old = experience.rollout
         new = {"logprobs": old.logprobs}
         if self.passes.values:
             new["values"] = old.values
-        if self.passes.config.entropy_coef:
+        if self._needs_entropy(experience):
             new["entropy"] = jnp.zeros_like(old.logprobs)
         if old.top_tokens is not None:
             new["centering"] = jnp.zeros_like(old.logprobs)
@@ -153,10 +161,11 @@ class Epochs:
     ) -> tuple[Params, Any]:
         """One device's gradient; its tokens' new logprobs and values, and any `RouterUsage` as one row."""
         small = experience.replace(rollout=experience.rollout.replace(kept=None, routing=None), balance_slopes=None)
+        with_entropy = self._needs_entropy(experience)
         weights, bases = Narrowed.of(self.passes.narrowed, params), self.passes.narrowed_frozen(bases)
 
         def objective(pack: Pack, params: Params) -> tuple[Objective, PerToken, RouterUsage | None]:
-            new, usage = self.passes.forward(params, bases, pack)
+            new, usage = self.passes.forward(params, bases, pack, with_entropy)
             return self._objective(new, pack.of_rows(small), None), new, usage
 
         def add_pack(pack: Pack, so_far: Any) -> Any:
@@ -174,8 +183,7 @@ class Epochs:
         mean = partial(core.masked_mean, mask=mask, axis_name=axis_name)
         logratios = core.kl_k1(new["logprobs"], old.logprobs, mask=mask)
 
-        batch = PolicyBatch(new["logprobs"], old.logprobs, experience.ref_logprobs, experience.advantages, mask)
-        losses, per_token = apply_loss(c.loss_function, batch)
+        losses, per_token = apply_loss(c.loss_function, _for_the_loss(new, experience))
         if experience.importance_weights is not None:
             losses *= experience.importance_weights
         if c.score_centering:
@@ -201,3 +209,10 @@ class Epochs:
         metrics["ratio"] = mean(probability_ratios(logratios), mask=computed)
         metrics["ratio_error"] = error if axis_name is None else jax.lax.pmax(error, axis_name)
         return Objective(loss, global_sum(mask, axis_name), metrics)
+
+
+def _for_the_loss(new: PerToken, experience: Experience) -> PolicyBatch:
+    """A loss that only mentions the entropy must find an array there too."""
+    old, entropy = experience.rollout, new.get("entropy", jnp.zeros_like(new["logprobs"]))
+    given = old.logprobs, experience.ref_logprobs, experience.advantages, old.mask
+    return PolicyBatch(new["logprobs"], *given, entropy, old.columns)

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from rlhfjax import core
-from rlhfjax.core.masks import global_sum
+from rlhfjax.core.loss_functions import ENTROPY_THRESHOLD
+from rlhfjax.core.masks import global_sum, least_of_largest
 from rlhfjax.core.protocols import PackedFunction, Params
 from rlhfjax.errors import require
 from rlhfjax.learning.epochs import Epochs, Experience
@@ -20,6 +21,9 @@ from rlhfjax.learning.rollouts import PerToken, Rollout, correction_metrics, rol
 from rlhfjax.learning.state import SHUFFLING_STREAM, Frozen, Metrics, OnlineState, initial_fields, step_key
 from rlhfjax.models.lora import check_adapter_is_read
 from rlhfjax.parallel.batch_axis import all_gather_rows, check_split, device_count
+
+ENTROPY_ROUNDING = 1e-5
+"""The update computes entropies anew, and must still keep the token that set the threshold."""
 
 
 class ScoredBatch(NamedTuple):
@@ -106,6 +110,10 @@ class Learner:
             importance_weights = core.masked_importance_weights(*logprobs, **c.correction.bounds, mask=mask)
             metrics |= correction_metrics(importance_weights, core.kl_k1(*logprobs, mask=mask), mask, axis_name)
             rollout = rollout.replace(logprobs=measured["logprob"])
+        if c.top_entropy_quantile < 1:
+            entropy = measured.get("entropy", rollout.entropy)
+            threshold = least_of_largest(entropy, mask, c.top_entropy_quantile, axis_name) - ENTROPY_ROUNDING
+            rollout = rollout.replace(columns=rollout.columns | {ENTROPY_THRESHOLD: jnp.full(len(mask), threshold)})
         is_reference = self._is_reference(state, frozen)
         if not c.no_reference:
             measured = with_kl(c, rollout, measured, is_reference)
@@ -138,6 +146,8 @@ class Learner:
     def _check(self, state: OnlineState, frozen: Frozen, rollout: Rollout, scores: jax.Array) -> None:
         policy, c, devices = self.passes.policy, self.passes.config, device_count(self.passes.axis_name)
         chex.assert_equal_shape([rollout.mask, rollout.tokens])
+        for name, column in rollout.columns.items():
+            chex.assert_shape(column, rollout.lengths.shape, custom_message=f"the column {name!r}")
         shapes = rollout.tokens.shape[:1], rollout.tokens.shape
         require(scores.shape in shapes, f"Scores must have the shape {shapes[0]} or {shapes[1]}, not {scores.shape}.")
         check_split(devices, batch=len(scores) * devices, minibatch=c.minibatch_size, microbatch=c.microbatch_size)

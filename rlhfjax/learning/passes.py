@@ -1,5 +1,6 @@
 """Full passes of the policy, the reference and the critic over a rollout. What shaped sampling shapes scoring too."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from rlhfjax import core
 from rlhfjax.core.protocols import PackedFunction, Params, Policy, narrowed_for
@@ -16,13 +18,13 @@ from rlhfjax.learning.config import OnlineConfig
 from rlhfjax.learning.packing import Pack, PackPlan, fold_packs, plan_packs
 from rlhfjax.learning.rollouts import PerToken, Rollout
 from rlhfjax.learning.state import Frozen
-from rlhfjax.learning.update import own_microbatch
+from rlhfjax.learning.update import Narrowed, Objective, add_gradient, own_microbatch
 from rlhfjax.learning.values import ValueFunction
 from rlhfjax.models.experts.router import RouterUsage
 from rlhfjax.models.lora import overlay
 from rlhfjax.models.scoring import map_chunks
 from rlhfjax.parallel.batch_axis import device_count, row_count, row_numbers
-from rlhfjax.parallel.shards import by_shard, shard_count
+from rlhfjax.parallel.shards import by_shard, gradient_by_shard, shard_count
 from rlhfjax.sampling.settings import allowed_at, is_stop
 
 FEWEST_EXACT_TOKENS, LONGEST_EXACT_STRIDE = 512, 8
@@ -89,7 +91,9 @@ class Passes:
     def reference_pass(self, params: Params, frozen: Frozen, rollout: Rollout) -> PerToken:
         """The pass before the update: the reference's logprobs, and whatever the sampler has not recorded."""
         c, (rows, response) = self.config, rollout.tokens.shape
-        rescoring = c.correction.is_wanted or rollout.is_edited
+        rescoring = (
+            c.correction.is_wanted or rollout.is_edited or (c.top_entropy_quantile < 1 and not rollout.is_from_sampler)
+        )
         of_values = ["values"] if self.values and (rescoring or rollout.values is None) else []
         of_reference = [] if c.no_reference else ["ref_logprob"]
         exact = ["kl_exact", "is_exact"] if of_reference else []
@@ -142,14 +146,48 @@ class Passes:
         names = ["logprobs", "values"] if self.values else ["logprobs"]
         return self._over_batch(on_pack, names, params, frozen, rollout)
 
-    def forward(self, params: Params, frozen: Frozen, pack: Pack) -> tuple[PerToken, RouterUsage | None]:
+    def logprobs(self, params: Params, frozen: Frozen, rollout: Rollout) -> jax.Array:
+        """The loop over packs has no fixed length, so its backward pass is written out, one pack at a time."""
+        rollout = self.with_defaults(rollout).replace(top_tokens=None, top_logprobs=None)
+        prompt, response = rollout.prompts.tokens.shape[1], rollout.tokens.shape[1]
+        alone = dataclasses.replace(self, values=None)
+
+        def own_gradient(plan: PackPlan, params: Params, bases: Frozen, rows: tuple[Rollout, jax.Array]) -> Any:
+            (rollout, slopes), weights, bases = rows, Narrowed.of(alone.narrowed, params), alone.narrowed_frozen(bases)
+
+            def add_pack(pack: Pack, total: Params) -> Params:
+                def part(params: Params) -> Any:
+                    found = alone.forward(params, bases, pack)[0]["logprobs"]
+                    return Objective((found * pack.of_rows(slopes)).sum(), jnp.ones(()), {}), None, None
+
+                return add_gradient(total, part, weights, None)[0]
+
+            return fold_packs(add_pack, optax.tree.zeros_like(params), rollout, (slopes != 0).any(-1), plan), None
+
+        def backward(given: tuple[Params, Frozen, Rollout], slopes: jax.Array) -> tuple[Params, None, None]:
+            params, frozen, rollout = given
+            plan = self.plan(prompt, response, row_count(rollout) * device_count(self.axis_name), True)
+            network, bases = self.limiting_network(prompt + response - 1).hidden, frozen.replace(reference=None)
+            return (
+                gradient_by_shard(partial(own_gradient, plan), params, bases, (rollout, slopes), network)[0],
+                None,
+                None,
+            )
+
+        scored = jax.custom_vjp(lambda *given: alone.score(*given)["logprobs"])
+        scored.defvjp(lambda *given: (scored(*given), given), backward)
+        return scored(params, frozen, rollout)
+
+    def forward(
+        self, params: Params, frozen: Frozen, pack: Pack, with_entropy: bool = False
+    ) -> tuple[PerToken, RouterUsage | None]:
         """The update's forward pass: logprobs, `[R, T]`, and whatever else the loss needs of each token."""
         c, weights = self.config, frozen.under(params["model"])
 
         def on_tokens(tokens: jax.Array, given: PerToken, **shaping: Any) -> PerToken:
             logits = self.policy.logits(weights, given["hidden"])
             found = {"logprobs": core.token_logprobs(logits, tokens, **shaping)}
-            if c.entropy_coef:
+            if with_entropy:
                 found["entropy"] = core.token_entropy(logits, **shaping)
             if "top_tokens" in given:
                 logits = policy_logits(logits, **shaping)

@@ -35,6 +35,8 @@ class Rollout(Responses):
 
     observed: Any = struct.field(default=None, kw_only=True)
     """`[B]`, how many of a row's tokens were given and not sampled; None if none were."""
+    columns: Any = struct.field(default_factory=dict, kw_only=True)
+    """Arrays `[B]` by name, which a loss reads as `batch.columns`."""
     is_edited: bool = struct.field(default=False, kw_only=True, pytree_node=False)
     """Whether `logprobs` and `values` are not those of its tokens."""
     sequences: int = struct.field(default=1, kw_only=True, pytree_node=False)

@@ -19,7 +19,7 @@ _OUR_METRICS = """
 step step_seconds learning_rate bucket tokens trained_tokens loss grad_norm skipped updates policy_loss value_loss
 value_clipfrac explained_variance approx_kl ratio ratio_error start_ratio_error importance_weight reward reward_std
 start_approx_kl failed masked_share sampler_approx_kl sampler_ratio_error staleness restarted reward_seconds
-learner_wait_seconds sampler_wait_seconds calls sequences continued
+learner_wait_seconds sampler_wait_seconds calls sequences continued equal_groups
 group_reward_std reward_truncated unfiltered_reward sampling_rounds kl kl_stderr kl_exact kl_coef token_kl entropy
 logprob ref_logprob response_length ended accuracy chosen_reward rejected_reward margin sft_loss unscored turns
 tool_calls tool_errors tool_timeouts tool_seconds observations_cut out_of_turns out_of_tokens

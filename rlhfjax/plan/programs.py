@@ -143,7 +143,8 @@ def _online_programs(s: OnlineSettings, mesh: Mesh, apart: Mesh | None) -> Progr
         measured.append(placed(reference_pass.eval_shape(*arguments), row_sharding(mesh)))
         phases |= {"reference": (reference_pass, arguments)} if measured[0] else {}
     per_token = (s.max_new_tokens,) if s.has_toolbox and "value_head" in run.state.params else ()
-    phases["step"] = run.step(rollout, by_row(mesh, jnp.float32, rows, *per_token), *measured)
+    columns = {name: by_row(mesh, jnp.float32, rows) for name in s.loss_columns}
+    phases["step"] = run.step(rollout.replace(columns=columns), by_row(mesh, jnp.float32, rows, *per_token), *measured)
 
     full, counts = Rows(rows, s.prompt_limit, s.max_new_tokens, s.responses_per_prompt), run.counts["model"]
     update_passes = s.ppo_epochs * (1 + run.backward)

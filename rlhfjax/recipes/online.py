@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from rlhfjax.algorithms import OnlineConfig
 from rlhfjax.core.corrections import Correction
+from rlhfjax.core.loss_functions import POLICY_LOSSES
 from rlhfjax.core.sections import section
 from rlhfjax.errors import flag, require, require_between, require_not_negative, require_positive
 from rlhfjax.learning.config import check_slots
@@ -81,6 +82,8 @@ class OnlineSettings(OverlapOptions, EvalSampling, OnlineConfig, TaskOptions, Ru
     """The model that the KL is measured from, with the policy's vocabulary. Without --reward, it is distilled."""
     batch_size: int = 128
     """Responses per step, over all devices."""
+    loss_columns: tuple[str, ...] = ()
+    """Columns of numbers in the data, which a --loss of your own reads as batch.columns[NAME]."""
     shortest_limit: int | None = None
     """Give each prompt its own length limit, drawn uniformly from this up to --max-new-tokens."""
 
@@ -92,6 +95,8 @@ class OnlineSettings(OverlapOptions, EvalSampling, OnlineConfig, TaskOptions, Ru
         require_between(self, 1, self.max_new_tokens or float("inf"), "shortest_limit")
         require(not (self.reference and self.no_reference), "--reference and --no-reference exclude each other.")
         require(not self.distils or self.kl_coef, "Distillation needs a --kl-coef above 0.")
+        require(not isinstance(self.loss_columns, str), "loss_columns must be a list of names.")
+        require(not self.loss_columns or self.loss not in POLICY_LOSSES, "--loss-columns needs a --loss of your own.")
         EvalSampling.__post_init__(self)
         for name, value in vars(section(self, EvalSampling)).items():
             require(value is None or self.eval_data is not None, f"{flag(name)} needs --eval-data.")

@@ -28,6 +28,8 @@ PANELS = (
     Panel("Losses", ("loss", "eval_loss", "policy_loss", "value_loss")),
     Panel("Entropy per token", ("entropy",)),
     Panel("Response length", ("response_length",)),
+    Panel("Share of responses that were cut off", ("cut_off",)),
+    Panel("Share of groups with equal rewards", ("equal_groups",)),
     Panel("Turns and calls per episode", ("turns", "eval_turns", "tool_calls", "eval_tool_calls")),
     Panel("An agent's calls and sequences per episode", ("calls", "sequences")),
     Panel("Share of later calls that continued", ("continued",)),
@@ -61,6 +63,7 @@ def _points(lines: Lines, across: str, name: str) -> np.ndarray:
 
 def charts(runs: list[Lines]) -> dict[str, str]:
     """By title, for the panels that any run has figures for."""
+    runs = [[x if x.get("ended") is None else x | {"cut_off": 1 - x["ended"]} for x in lines] for lines in runs]
     names = list(dict.fromkeys(name for lines in runs for line in lines for name in line if name.startswith("reward/")))
     by_name = [Panel(name, (name, f"eval_{name}"), labels=("training", "held out")) for name in names if names[1:]]
     drawn = {panel.title: _chart(panel, runs) for panel in (PANELS[0], *by_name, *PANELS[1:])}

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import jinja2
 
 from rlhfjax.errors import UserError, first_line, reading, require
 from rlhfjax.reports import charts
-from rlhfjax.reports.console import printable
+from rlhfjax.reports.console import duration, printable
 from rlhfjax.reports.diagnoses import diagnose
 from rlhfjax.reports.held_out import before_and_after, from_baseline
 from rlhfjax.reports.logs import METRICS, SAMPLES, Line, Lines, each_line, lines_from_end, read_config, read_log
@@ -35,12 +36,19 @@ def _read_run(run: str | Path) -> dict[str, Any]:
     return config | {
         "name": str(run),
         "lines": lines,
+        "time_left": _time_left(lines, config.get("total_steps", 0)),
         "diagnoses": diagnose(lines, config["settings"]),
         "noise": rounding_noise(lines, config["settings"]),
         "held_out": before_and_after(lines),
         "batches": sorted(fnmatch.filter(names, "batch-*.npz")),
         "samples": {samples[0]["step"]: _groups(samples) for samples in (first, last) if samples},
     }
+
+
+def _time_left(lines: Lines, total_steps: int) -> str | None:
+    """At the pace of the latest steps. The first compiles, so it alone tells nothing."""
+    seconds = [line["step_seconds"] for line in lines[1:][-10:]]
+    return duration((total_steps - len(lines)) * median(seconds)) if seconds and total_steps > len(lines) else None
 
 
 def _first_step(samples: Iterator[Line]) -> Lines:

@@ -91,6 +91,10 @@ class Rewards:
         return {name: digest for name, digest in found.items() if digest}
 
     @property
+    def answer_columns(self) -> list[str]:
+        return [x.column for x in self._rewards.values() if isinstance(x, BuiltInReward) and x.column]
+
+    @property
     def has_classifier(self) -> bool:
         return any(isinstance(x, ClassifierReward) for x in self._rewards.values())
 

@@ -41,7 +41,9 @@ Record = dict[str, Any]
 class Stopwatch:
     """Where a step's time goes."""
 
-    def __init__(self) -> None:
+    def __init__(self, begin: Callable[[str], None] = lambda _: None) -> None:
+        self.begin = begin
+        """Tells the user what the step does next."""
         self.seconds: dict[str, float] = {}
         self._last = time.perf_counter()
 

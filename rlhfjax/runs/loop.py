@@ -36,6 +36,10 @@ from rlhfjax.runs.saved_models import SavedModel, with_adapter_rank
 from rlhfjax.runs.starting_weights import kept_copies, missing_copies
 from rlhfjax.tasks.interrupts import deferred_interrupt
 
+WATCHED = {"response_length": "length {:.0f}", "cut_off": "cut off {:.0%}", "entropy": "entropy {:.2f}"}
+WATCHED |= {"equal_groups": "equal groups {:.0%}"}
+"""In the progress line of any run that logs them."""
+
 
 class Stopped(KeyboardInterrupt):
     """All hosts have agreed to stop, between two steps."""
@@ -133,8 +137,9 @@ def _train(
         with progress(s.command, start, job.steps) as advance:
             for step in range(start, job.steps):
                 _stop_if_asked(journal, state, interrupted)
+                watch = Stopwatch(advance.phase)
                 with profiled(folder.path / "profile") if step == traced else nullcontext():
-                    state, line, result = _timed_step(job, state, step, batch_at, partial(meanwhile, step + 1))
+                    state, line, result = _timed_step(job, state, step, batch_at, partial(meanwhile, step + 1), watch)
                 journal.add(line, result)
                 is_finite = math.isfinite(line["loss"])
                 saves, evaluates = _what_is_due(job, step + 1, is_finite)
@@ -173,10 +178,10 @@ def _stop_if_asked(journal: Journal, state: Any, interrupted: threading.Event) -
 
 
 def _timed_step(
-    job: Job, state: Any, step: int, batch_at: Callable[[int], Any], meanwhile: Callable[[], None]
+    job: Job, state: Any, step: int, batch_at: Callable[[int], Any], meanwhile: Callable[[], None], watch: Stopwatch
 ) -> tuple[Any, Record, StepResult]:
     """Waits for the step, and also returns its line of metrics.jsonl."""
-    watch, rate = Stopwatch(), float(job.schedule(int(state.updates)))
+    rate = float(job.schedule(int(state.updates)))
     state, result = job.step(state, batch_at(step), meanwhile, watch)
     line = {"step": step, **on_host(result.metrics), "learning_rate": rate}
     watch.lap("update")
@@ -196,8 +201,8 @@ def _what_is_due(job: Job, steps_done: int, is_finite: bool) -> tuple[bool, bool
 
 
 def figures(line: Record, names: tuple[str, ...]) -> str:
-    skipped = f"  skipped {line['skipped']}" if line.get("skipped") else ""
-    return (
-        "  ".join(f"{name} {line[name]:.3f}" for name in names if name == "loss" or not math.isnan(line[name]))
-        + skipped
-    )
+    values = line | {"cut_off": 1 - line.get("ended", math.nan)}
+    forms = {name: f"{name} {{:.3f}}" for name in names} | WATCHED
+    known = (name for name in forms if name == "loss" or not math.isnan(values.get(name, math.nan)))
+    skipped = [f"skipped {line['skipped']}"] if line.get("skipped") else []
+    return "  ".join([*(forms[name].format(values[name]) for name in known), *skipped])

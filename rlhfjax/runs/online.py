@@ -32,6 +32,7 @@ from rlhfjax.sampling.waiting import Steps
 from rlhfjax.tasks.attempts import Collected
 from rlhfjax.tasks.making import make_task
 from rlhfjax.tasks.options import TaskOptions, with_agents_limit
+from rlhfjax.tasks.row_facts import check_numbers
 from rlhfjax.tasks.task import PromptBatch
 
 # Every line has these. They are null without a value function, a reference or a clip.
@@ -67,6 +68,7 @@ class OnlineJob(Job):
             "With no reward, evaluation measures the KL of the distribution that trains. Leave out its sampling flags.",
         )
         self.read_data(self._task.encoder)
+        check_numbers(self.tables["train"], self._task.encoder, s.loss_columns)
         self._lengths = {name: table.column("length") for name, table in self.tables.items()}
         widest = max(int(lengths.max()) for lengths in self._lengths.values())
         positions = min(model.network.max_positions for model, _ in self.models.values())
@@ -122,16 +124,19 @@ class OnlineJob(Job):
     ) -> tuple[OnlineState, StepResult]:
         """Orders batches up to --max-staleness steps ahead, waits for this step's, and trains on it."""
         s, overlap = self.settings, self._overlap
+        watch.begin("sampling")
         order, given = self._order_batches(state, step), None
         if not s.overlaps and s.rollouts_per_step == 1:  # the devices run the reference while the host scores
             overlap.until(order, lambda: order.collected, watch)
             given = self._for_the_learner(state, order.collected[0].sequences, order.collected[0].width)
+            watch.begin("scoring")
         meanwhile()
         watch.lap("sampling")
         if not self.devices.split:  # so that the later batches' tools and rewards run during the update
             overlap.while_busy(watch)
         overlap.until(order, lambda: order.result, watch)
         watch.lap("scoring", given)
+        watch.begin("updating")
         self._check_failures(order)
         (scored, counts), learner_wait = order.result, sum(watch.seconds.values())
 
@@ -140,6 +145,8 @@ class OnlineJob(Job):
         )
         scores = scored.scores.values[self._own].repeat(rollout.sequences)
         rollout, scores = rollout.without_rows(np.isnan(scores)), np.nan_to_num(scores)
+        columns = {name: np.array([x.columns[name] for x in scored.rows], np.float32) for name in s.loss_columns}
+        rollout = rollout.replace(columns={name: x.repeat(rollout.sequences) for name, x in columns.items()})
         if s.has_toolbox and "value_head" in state.params:  # a sum by turns would round equal totals apart
             scores = scored.token_scores(self._own, s.max_new_tokens)
         state, metrics = self.algorithm.train_step(state, self.frozen, rollout, scores, *reference_pass)
@@ -181,7 +188,7 @@ class OnlineJob(Job):
 
     def _fill(self, order: Order) -> Steps[tuple[Scored, Record] | None]:
         """Samples and scores a step's batch. With dynamic sampling, further rounds replace groups of equal scores."""
-        s, counts, scored = self.settings, Record(), None
+        s, rewards, counts, scored = self.settings, self._task.rewards, Record(), None
 
         def collect(round: int) -> Steps[Collected]:
             assert order.weights is not None
@@ -204,9 +211,9 @@ class OnlineJob(Job):
                     yield from collect(later)
                 raise
             order.scores.append(scores)
-            found = Scored.of(collected, scores, self._own)
+            found = Scored.of(collected, scores, self._own, rewards.answer_columns if rewards else (), s.loss_columns)
             if scored is None:
-                truncated = self._task.rewards.truncated if self._task.rewards else 0
+                truncated = rewards.truncated if rewards else 0
                 counts |= {"reward_truncated": all_gather_hosts(np.array([truncated])).sum()}
                 counts |= {"bucket": np.int32(found.width)}
             if s.rollouts_per_step > 1:

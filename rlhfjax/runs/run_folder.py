@@ -221,7 +221,7 @@ class RunFolder:
         if step and evaluation and not (earlier and earlier.items() <= evaluation.items()):
             self._set_baseline_aside(step)
 
-        self.config["evaluation"] = evaluation or earlier
+        self.config |= {"evaluation": evaluation or earlier, "total_steps": steps}
         self._write_config(self.config)
         for name in (METRICS, SAMPLES):
             with (self.path / name).open("ab") as log:

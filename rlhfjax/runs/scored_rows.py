@@ -1,6 +1,7 @@
 """A step's scored trajectories: how DAPO refills them, what the learner gets of them, and what is logged."""
 
 import json
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from rlhfjax.rewards.responses import Scores
 from rlhfjax.runs.job import Record
 from rlhfjax.sampling.trajectories import Trajectory
 from rlhfjax.tasks.attempts import Collected
+from rlhfjax.tasks.row_facts import numbers, reference_answer
 from rlhfjax.tasks.text import decode_rows, token_ids, token_texts
 
 SAMPLES_LOGGED = 8
@@ -26,6 +28,10 @@ class Row(NamedTuple):
     """The environment's for all turns but the last, each after the place of its turn's last token."""
     notes: dict[str, Any]
     """The rewards', for samples.jsonl."""
+    answer: str | None = None
+    """The data's, for samples.jsonl too."""
+    columns: Any = None
+    """For the loss."""
 
 
 def _from_all_hosts(rows: dict[int, Row]) -> dict[int, Row]:
@@ -46,15 +52,21 @@ class Scored(NamedTuple):
     width: int
 
     @classmethod
-    def of(cls, collected: Collected, scores: Scores, own: np.ndarray) -> "Scored":
-        """`own` are this host's places in the global batch. Rows that another host has sampled come here."""
+    def of(
+        cls, collected: Collected, scores: Scores, own: np.ndarray, answers: Sequence[str], for_loss: Sequence[str]
+    ) -> "Scored":
+        """`own` are this host's places in the global batch. Rows that another host has sampled come here.
+
+        `answers` and `for_loss` are names of columns.
+        """
         rows = {}
         for i, (place, attempt) in enumerate(zip(collected.places.tolist(), collected.attempts, strict=True)):
             assert attempt.trajectory
             notes = {name: cells[i] for name, cells in scores.notes.items() if i < len(cells)}
             turns = zip(x.spans[:-1], x.episode.rewards, strict=False) if (x := attempt.runner) else ()
             rewards = [[end - 1, reward] for (_, end), reward in turns]
-            rows[place] = Row([attempt.trajectory, *attempt.forks], attempt.transcript(), rewards, notes)
+            facts = reference_answer(attempt.columns, answers), numbers(attempt.columns, for_loss)
+            rows[place] = Row([attempt.trajectory, *attempt.forks], attempt.transcript(), rewards, notes, *facts)
         rows |= _from_all_hosts({place: rows[place] for place in rows.keys() - set(own.tolist())})
         return cls([rows[place] for place in own.tolist()], scores, collected.width)
 
@@ -108,6 +120,9 @@ class Scored(NamedTuple):
         for i, (prompt, response) in enumerate(zip(*decode_rows(tokenizer, ids), strict=True)):
             sample: Record = {"prompt": prompt, "response": response, "reward": float(self.scores.values[own[i]])}
             sample |= {name: float(x[own[i]]) for name, x in self.scores.figures.items()}
+            sample |= {"ended": all(x.ended for x in rows[i].trajectories)}
+            if rows[i].answer is not None:
+                sample["answer"] = rows[i].answer
             if rows[i].transcript is not None:
                 sample["episode"] = rows[i].transcript
             if rows[i].notes:

@@ -2,14 +2,18 @@
 
 import dataclasses
 from collections.abc import Container, Iterable, Sequence
+from itertools import starmap
 from typing import Any
 
 import jax.numpy as jnp
 from tokenizers.decoders import DecodeStream
 
+from rlhfjax.data.reading.messages import Messages, read_messages
+from rlhfjax.data.reading.tools import MalformedError
 from rlhfjax.data.tokenizing.prompts import PromptSource
+from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.tokens import PromptTokenizer, feeds_encoder, markers, pad
-from rlhfjax.errors import require
+from rlhfjax.errors import UserError, require
 from rlhfjax.hub import Pretrained
 from rlhfjax.models import Policy, Prompts, Responses
 from rlhfjax.parallel import to_host
@@ -20,12 +24,27 @@ TokenIds = tuple[list[int], list[int]]
 """Of a prompt and its response."""
 
 
-def encode_prompts(tokenizer: Any, texts: Sequence[str], width: int, *, keep_start: bool = False) -> Prompts:
-    """Prompts `[len(texts), width]`. A longer text keeps its end, or its start. One `width` means one compilation."""
-    require(len(texts) and not isinstance(texts, str), "Prompts must be a list of one or more texts.")
-    tokenize = PromptTokenizer(tokenizer)
-    rows = [tokenize.cut(ids, width, keep_start) for ids in tokenize(texts)]
-    return Prompts(*map(jnp.asarray, pad(rows, width)))
+def encode_prompts(tokenizer: Any, texts: Sequence[str | Messages], width: int, *, keep_start: bool = False) -> Prompts:
+    """Prompts `[len(texts), width]`. One `width` means one compilation.
+
+    A text stays as it is, and a longer one keeps its end, or its start. A list of messages goes through the tokenizer's
+    chat template, and is refused if it is longer.
+    """
+    require(len(texts) and not isinstance(texts, str), "Prompts must be a list of one or more texts or chats.")
+    tokenize, renderer = PromptTokenizer(tokenizer), Renderer(tokenizer)
+
+    def encoded(index: int, prompt: str | Messages) -> list[int]:
+        if isinstance(prompt, str):
+            return tokenize.cut(tokenize([prompt])[0], width, keep_start)
+        require(isinstance(prompt, list), f"Prompt {index} must be a text, or a list of messages.")
+        try:
+            [ids] = tokenize([renderer.prompt(f"Prompt {index}", read_messages(prompt, set()))])
+        except MalformedError as error:
+            raise UserError(f"Prompt {index} {error}") from None
+        require(len(ids) <= width, f"Prompt {index} is a chat of {len(ids)} tokens. Give a width of that or more.")
+        return ids
+
+    return Prompts(*map(jnp.asarray, pad(list(starmap(encoded, enumerate(texts))), width)))
 
 
 def decode_rollout(tokenizer: Any, rollout: Responses) -> tuple[list[str], list[str]]:

@@ -1,7 +1,7 @@
 """The exact bias and variance of a whole recipe's gradient, from every group that a tiny policy could sample."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import combinations_with_replacement, product
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 from rlhfjax.core import corrections
 from rlhfjax.core.aggregation import Aggregation, aggregate_loss
 from rlhfjax.core.groups import apply_group_advantages
+from rlhfjax.core.kl import token_entropy
 from rlhfjax.core.loss_functions import LossFunction, PolicyBatch, apply_loss, policy_loss_function, usual_aggregation
 from rlhfjax.errors import require
 from rlhfjax.testing.oracle import Language, relative_distance
@@ -53,6 +54,7 @@ def audit_policy_gradient(
     importance_cap: float | None = None,
     ratio_mask: tuple[float, float] | None = None,
     score_centering: bool = False,
+    columns: Mapping[str, float] | None = None,
     vocab_size: int = 3,
     length: int = 3,
     seed: int = 0,
@@ -72,6 +74,7 @@ def audit_policy_gradient(
         importance_cap: as `--importance-cap`.
         ratio_mask: as `--ratio-mask`.
         score_centering: as `--score-centering`, with the expectation over the whole vocabulary.
+        columns: the one prompt's values, for a loss that reads `batch.columns`.
         vocab_size: the kinds of token, EOS among them.
         length: the most tokens in a sequence.
         seed: chooses the policy, the sampler and the rewards.
@@ -95,7 +98,11 @@ def audit_policy_gradient(
 
         def group_loss(trained: jax.Array) -> jax.Array:
             new, reference = (language.logprobs(table)[members] for table in (trained, logits))
-            batch = PolicyBatch(new, reference if correction.is_wanted else old, reference, per_token, mask)
+            entropy = token_entropy(language.at_prefixes(trained)[members])
+            given = {name: jnp.full(len(members), value) for name, value in (columns or {}).items()}
+            batch = PolicyBatch(
+                new, reference if correction.is_wanted else old, reference, per_token, mask, entropy, given
+            )
             losses, _ = apply_loss(function, batch)
             if correction.is_wanted:
                 losses *= corrections.masked_importance_weights(reference, old, **correction.bounds)

@@ -1,5 +1,7 @@
 """Hypothesis strategies. Each has one shape, so a function compiles once; a case shrinks to few real entries near 0."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -35,6 +37,12 @@ class TokenBatch:
     logits: Any
     """`[rows, length, vocabulary]`."""
     ref_logits: Any
+    entropy: Any
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        """Under any name, the `scores`."""
+        return defaultdict(lambda: self.scores)
 
 
 @jax.tree_util.register_dataclass
@@ -85,6 +93,7 @@ def rollouts(
     return st.builds(
         TokenBatch,
         mask=masks(shape, mask),
+        entropy=_numbers(shape, 0, 5),
         scores=_numbers((rows,), -5, 5),
         tokens=arrays(np.int32, shape, elements=st.integers(0, vocab_size - 1)),
         **dict.fromkeys(("logprobs", "old_logprobs", "ref_logprobs"), _numbers(shape, -5, 0)),

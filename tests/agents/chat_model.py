@@ -13,9 +13,9 @@ from tests.tasks.chat import chat_tokenizer
 
 PIECES = [
     '{"name": "',
-    '", "arguments": ',
-    '{"a": 2, "b": 3}}',
-    "{}}",
+    '", "arguments":',
+    ' {"a": 2, "b": 3}}',
+    " {}}",
     "add",
     "transfer_to_adder",
     "<think>",

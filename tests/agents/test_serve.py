@@ -119,7 +119,7 @@ def test_a_named_tool_is_put_in_the_models_mouth(ask, chat_model):
     assert (
         load_policy(chat_model)[0]
         .tokenizer.decode(found.prompt_token_ids)
-        .endswith('a:<tool_call>{"name": "add", "arguments": ')
+        .endswith('a:<tool_call>{"name": "add", "arguments":')
     )
 
 
@@ -133,9 +133,9 @@ def test_a_clients_text_stays_text(ask):
 @pytest.mark.parametrize(
     ("options", "param", "words"),
     [
-        ({"frequency_penalty": 0.5}, "frequency_penalty", "unsupported_parameter"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "unsupported_parameter"),
-        ({"extra_body": {"best_of": 2}}, "best_of", "unsupported_parameter"),
+        ({"frequency_penalty": 0.5}, "frequency_penalty", "Unsupported parameter"),
+        ({"response_format": {"type": "json_object"}}, "response_format", "Unsupported parameter"),
+        ({"extra_body": {"best_of": 2}}, "best_of", "Unsupported parameter"),
         ({"max_tokens": 0}, "max_tokens", "greater than"),
         ({"tools": [{"type": "function"}]}, "tools", "function"),
         ({"tool_choice": "required"}, "tool_choice", "not among the tools"),
@@ -145,13 +145,13 @@ def test_a_clients_text_stays_text(ask):
             "messages",
             "image_url",
         ),
-        ({"messages": ASKED * 30, "stream": True}, "messages", "maximum context length is 64.*context_length_exceeded"),
+        ({"messages": ASKED * 30, "stream": True}, "messages", "maximum context length is 64"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(options, param, words, ask):
     with pytest.raises(openai.BadRequestError, match=words) as refusal:
         ask(**options)
-    assert refusal.value.param == param
+    assert refusal.value.param == param and (refusal.value.code == "context_length_exceeded") == ("context" in words)
 
 
 def test_other_paths_and_pages_in_a_browser_are_refused(ask, client):

@@ -1,6 +1,8 @@
 """Real tiny runs, each made to go wrong in one way; and what they leave behind."""
 
 import dataclasses
+import math
+import re
 from html.parser import HTMLParser
 
 import datasets
@@ -16,10 +18,11 @@ from rlhfjax.cli import main
 from rlhfjax.errors import UserError
 from rlhfjax.hub import load_policy
 from rlhfjax.learning.rollouts import to_rollout
-from rlhfjax.reports import charts
+from rlhfjax.reports import charts, console
 from rlhfjax.reports.diagnoses import diagnose
 from rlhfjax.runs.job import Job
-from tests.tiny import read_jsonl
+from rlhfjax.runs.loop import figures
+from tests.tiny import edit_json, read_jsonl
 
 pytestmark = pytest.mark.usefixtures("one_device")
 PROMPTS = datasets.Dataset.from_dict({"prompt": ["<script>alert(1)</script>"]})
@@ -206,3 +209,23 @@ def test_trackers_get_every_step_across_a_resume(run_ppo, tmp_path, monkeypatch)
 def test_a_run_that_waits_is_told_what_would_be_faster(seconds, settings, words):
     lines = [{"step": step} | {f"{name}_seconds": x for name, x in seconds.items()} for step in range(5)]
     assert [words in x.advice for x in diagnose(lines, settings)] == [True] * bool(words)
+
+
+def test_the_progress_line_has_what_is_watched_and_a_long_first_step_its_phases(capfd, monkeypatch):
+    line = {"reward": 0.5, "kl": math.nan, "response_length": 12.2, "ended": 0.75, "entropy": 1.5, "equal_groups": 0.5}
+    monkeypatch.setattr(console, "LONG_SECONDS", -1)
+    with console.progress("grpo", 3, 5) as advance:
+        for _ in range(2):
+            advance.phase("scoring")
+            advance(figures(line, ("reward", "kl")))
+    first, *steps = capfd.readouterr().err.splitlines()
+    assert first.startswith("grpo step 3: scoring, after ") and len(steps) == 2
+    assert steps[0] == "grpo step 3  reward 0.500  length 12  cut off 25%  entropy 1.50  equal groups 50%  (80%)"
+
+
+def test_the_report_of_an_unfinished_run_says_how_long_it_has_left(run_ppo, tmp_path):
+    run_ppo(steps=3)
+    edit_json(tmp_path / "run/config.json", total_steps=10**7)
+    assert re.search(
+        r"3 steps of 10000000, with about [\d.]+ h left", training.write_report(tmp_path / "run").read_text()
+    )

@@ -29,8 +29,8 @@ def test_the_token_that_completes_a_text_is_found(stop):
 
 
 def test_the_sampler_stops_there_and_draws_the_same_tokens(tiny_model):
-    model, params = loaded(tiny_model)
-    sampler = Sampler(model.network, Sampling(max_new_tokens=24, ignore_eos=True), slots=4)
+    policy, params = loaded(tiny_model)
+    sampler = Sampler(policy, Sampling(max_new_tokens=24, ignore_eos=True), slots=4)
 
     def sampled(stop):
         requests = [Request([5, 6], np.array([0, i], np.uint32), 24, stop=stop) for i in range(8)]

@@ -14,6 +14,7 @@ from rlhfjax.data.tokenizing.tool_calls import CallParser
 from rlhfjax.errors import UserError
 from rlhfjax.reports.logs import json_line
 from rlhfjax.tasks.tools import describe
+from rlhfjax.training import encode_prompts
 from tests.tasks.chat import TEMPLATE, add, chat_tokenizer
 
 TOKENIZER = chat_tokenizer()
@@ -128,3 +129,15 @@ def test_a_row_may_not_describe_a_tool_that_cannot_be_called():
 def test_a_call_with_an_infinite_argument_can_be_logged():
     line = json_line({"episode": [parsed(TAGGED.replace("1", "1e999")).message]})
     assert json.loads(line)["episode"][0]["tool_calls"][0]["function"]["arguments"] == {"a": None, "b": 2}
+
+
+def test_prompts_may_be_chats_which_are_never_cut():
+    tokenizer, chat = chat_tokenizer(), [{"role": "system", "content": "It"}, {"role": "user", "content": "A film"}]
+    expected = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    prompts = encode_prompts(tokenizer, [chat, "It"], 32)
+    assert [x[real].tolist() for x, real in zip(prompts.tokens, prompts.mask, strict=True)] == [
+        expected,
+        tokenizer.encode("It"),
+    ]
+    with pytest.raises(UserError, match=f"Prompt 0 is a chat of {len(expected)} tokens"):
+        encode_prompts(tokenizer, [chat], 4)

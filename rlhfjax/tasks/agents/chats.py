@@ -119,9 +119,10 @@ class ChatCodec:
         """As much as no later token can change. Any text may still prove to be a call."""
         context, turn = self._split(chat, context, sampled)
         held = HELD_BACK + max(map(len, chat.request.stops), default=0)
-        message = self._message(context, self._text(chat, context, turn)[:-held])
-        is_open = chat.request.tools or THINK.open.startswith(message["content"].lstrip())
-        return message | {"content": ""} if is_open or message["content"] in THINK.close else message
+        message = self._message(context, self._text(chat, context, turn))
+        if "reasoning_content" in message and len(message["content"]) <= held:
+            message["reasoning_content"] = message["reasoning_content"][:-held].rstrip()
+        return message | {"content": "" if chat.request.tools else message["content"][:-held].rstrip()}
 
     def _split(self, chat: Chat, context: list[int], sampled: list[int]) -> tuple[list[int], list[int]]:
         end = len(context) - len(chat.opening)
