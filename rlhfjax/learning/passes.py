@@ -150,7 +150,7 @@ class Passes:
         """The loop over packs has no fixed length, so its backward pass is written out, one pack at a time."""
         rollout = self.with_defaults(rollout).replace(top_tokens=None, top_logprobs=None)
         prompt, response = rollout.prompts.tokens.shape[1], rollout.tokens.shape[1]
-        alone = dataclasses.replace(self, values=None)
+        alone, mesh = dataclasses.replace(self, values=None), jax.sharding.get_abstract_mesh()
 
         def own_gradient(plan: PackPlan, params: Params, bases: Frozen, rows: tuple[Rollout, jax.Array]) -> Any:
             (rollout, slopes), weights, bases = rows, Narrowed.of(alone.narrowed, params), alone.narrowed_frozen(bases)
@@ -166,13 +166,11 @@ class Passes:
 
         def backward(given: tuple[Params, Frozen, Rollout], slopes: jax.Array) -> tuple[Params, None, None]:
             params, frozen, rollout = given
-            plan = self.plan(prompt, response, row_count(rollout) * device_count(self.axis_name), True)
-            network, bases = self.limiting_network(prompt + response - 1).hidden, frozen.replace(reference=None)
-            return (
-                gradient_by_shard(partial(own_gradient, plan), params, bases, (rollout, slopes), network)[0],
-                None,
-                None,
-            )
+            with jax.sharding.use_abstract_mesh(mesh):  # this is traced after the caller has left it
+                plan = self.plan(prompt, response, row_count(rollout) * device_count(self.axis_name), True)
+                network, bases = self.limiting_network(prompt + response - 1).hidden, frozen.replace(reference=None)
+                gradient, _ = gradient_by_shard(partial(own_gradient, plan), params, bases, (rollout, slopes), network)
+            return gradient, None, None
 
         scored = jax.custom_vjp(lambda *given: alone.score(*given)["logprobs"])
         scored.defvjp(lambda *given: (scored(*given), given), backward)

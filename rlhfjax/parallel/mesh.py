@@ -91,14 +91,16 @@ def state_shardings(state: Any, mesh: Mesh, params: Any, base: Any = None, *, cr
     return jax.tree.map_with_path(one, state)
 
 
-def jit_on(function: Callable[..., Any], mesh: Mesh, **options: Any) -> Any:
+def jit_on(function: Callable[..., Any], mesh: Mesh, is_outermost: bool = True, **options: Any) -> Any:
+    """Only the outermost jit can give the compiler options."""
+
     @wraps(function)
     def traced(*arguments: Any, **keywords: Any) -> Any:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return function(*arguments, **keywords)
 
     for_platform = {"tpu": TPU_OPTIONS, "cpu": CPU_OPTIONS}.get(mesh.devices.flat[0].platform)
-    return jax.jit(traced, compiler_options=for_platform, **options)
+    return jax.jit(traced, compiler_options=for_platform if is_outermost else None, **options)
 
 
 def on_mesh(function: Callable[..., Any], mesh: Mesh, state_places: Any = None) -> Any:
@@ -173,4 +175,8 @@ def mesh_algorithm(algorithm: Algorithm, mesh: Mesh) -> Algorithm:
         warn_of_unknown_weights((params, base, other_weights), mesh)
         return init_on(mesh, algorithm, key, params, base, **other_weights)
 
-    return with_functions(algorithm, row_wise, init=init, train_step=train_step)
+    special: dict[str, Any] = {"init": init, "train_step": train_step}
+    if getattr(algorithm, "logprobs", None):  # it is called within the user's own `grad` and `jit`
+        nested = jit_on(algorithm.logprobs, mesh, is_outermost=False, out_shardings=row_sharding(mesh))
+        special["logprobs"] = lambda params, frozen, rollout: nested(params, frozen, to_devices(rollout, mesh))
+    return with_functions(algorithm, row_wise, **special)

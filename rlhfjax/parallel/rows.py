@@ -53,6 +53,8 @@ def to_devices(rows: Any, mesh: Mesh) -> Any:
     """Global arrays from this host's rows. Those that are global already stay as they are."""
 
     def one(x: Any) -> jax.Array:
+        if isinstance(x, jax.core.Tracer):
+            return x
         if isinstance(x, jax.Array) and x.sharding.is_equivalent_to(row_sharding(mesh), x.ndim):
             return x
         if isinstance(x, jax.Array) and not x.is_fully_addressable:

@@ -120,7 +120,7 @@ class Scored(NamedTuple):
         for i, (prompt, response) in enumerate(zip(*decode_rows(tokenizer, ids), strict=True)):
             sample: Record = {"prompt": prompt, "response": response, "reward": float(self.scores.values[own[i]])}
             sample |= {name: float(x[own[i]]) for name, x in self.scores.figures.items()}
-            sample |= {"ended": all(x.ended for x in rows[i].trajectories)}
+            sample |= {"length": len(ids[i][1]), "ended": all(x.ended for x in rows[i].trajectories)}
             if rows[i].answer is not None:
                 sample["answer"] = rows[i].answer
             if rows[i].transcript is not None:

@@ -116,6 +116,9 @@ def test_grad_passes_through_logprobs(layout, rollout):
     expected = jax.jit(jax.value_and_grad(lambda x: loss(plain(x, rollout)[0])))(PARAMS)
     assert_allclose(value, expected[0], rtol=1e-5)
     assert_same_gradient(gradient["model"], expected[1])
+    if layout != "pmap":
+        jitted = jax.jit(jax.grad(lambda params, *given: loss(algorithm.logprobs(params, *given))))
+        assert_same_gradient(jitted(state.params, frozen, rollout)["model"], expected[1])
 
 
 @slow

@@ -138,13 +138,12 @@ class Writer:
         return chunks + [self._chunk(usage=_usage(event))] * self._request.stream_options.get("include_usage", False)
 
     def _unsent(self, index: int, message: Message) -> Json:
-        sent, delta = self._sent.get(index, {}), {}
+        sent, delta = self._sent.setdefault(index, {}), {}
         for name, value in _message(message).items():
             if name == "tool_calls":
                 delta[name] = [call | {"index": i} for i, call in enumerate(value)]
-            elif rest := (value or "").removeprefix(sent.get(name) or ""):
-                delta[name] = rest
-        self._sent[index] = _message(message)
+            elif rest := (value or "")[len(sent.get(name, "")) :]:
+                delta[name], sent[name] = rest, value
         return delta
 
     def _chunk(self, *choices: Json, **others: Any) -> Json:
