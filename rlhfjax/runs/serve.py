@@ -27,7 +27,7 @@ class ServeSettings(GenerateSettings):
     """0 takes any that is free."""
     max_prompt_tokens: int | None = None
     """A longer prompt is refused. By default 4,096, or more if the run had more, within the model's context."""
-    max_new_tokens: int | None = None  # type: ignore[assignment]
+    max_new_tokens: int | None = None
     """The most tokens in a reply. By default the run's, or else 2,048, within the model's context."""
     batch_size: int = 8
     """The replies that are sampled at once. Others wait."""

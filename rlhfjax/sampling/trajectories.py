@@ -87,7 +87,7 @@ class Trajectory(NamedTuple):
     @classmethod
     def from_saved(cls, fields: dict[str, Any]) -> Self:
         paused = fields["paused"] and Observation(**fields["paused"])
-        return cls(**fields | {"response": TokenRecord(**fields["response"]), "paused": paused})
+        return cls(**fields)._replace(response=TokenRecord(**fields["response"]), paused=paused)
 
 
 class Responses(struct.PyTreeNode):

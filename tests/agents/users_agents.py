@@ -75,7 +75,7 @@ def forking(base_url, api_key, question):
         return [{"role": "user", "content": text}]
 
     with connect(base_url, api_key) as client, ThreadPoolExecutor(3) as threads:
-        start, aside = threads.map(ask, [said(question), said(" a film" * 9)])
+        start, aside = threads.map(ask, [said(question), said(" the film" * 8)])
         forks = threads.map(ask, [start + said(word) for word in (" is", " a", " the film")])
         texts = [x[-1]["content"] for x in (aside, *forks)]
-        return len(ask(said("".join(texts)[:40]))[-1]["content"]) + len(texts[1]) / 7
+        return len(ask(said("".join(texts)[:8]))[-1]["content"]) + len(texts[1]) / 7

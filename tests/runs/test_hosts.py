@@ -90,7 +90,7 @@ def test_two_processes_save_resume_and_match_one_device(algorithm, layout, two_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["episodes", "dapo", "overlap"])
+@pytest.mark.parametrize("algorithm", ["episodes", "dapo", "overlap", "agent"])
 def test_two_processes_with_few_slots_play_the_episodes_of_one_device(algorithm, two_processes, alone):
     assert_same_run(two_processes[0] / f"{algorithm}-mesh", alone(algorithm), has_baseline=True)
     lines = read_jsonl(alone(algorithm) / "metrics.jsonl")

@@ -12,8 +12,10 @@ import jax
 from rlhfjax import training
 from rlhfjax.errors import UserError
 from rlhfjax.parallel import hosts
+from tests.agents.users_agents import forking
 from tests.runs import overlapping
 from tests.runs.overlapping import RAGGED, Counting, late
+from tests.tasks.chat import TEMPLATE
 
 ROWS = [{"prompt": "The film" + " is" * (i % 4), "completion": " a" * (i % 3), "label": i % 2 == 0} for i in range(11)]
 LAYOUTS = {"pmap": None, "mesh": "fsdp=2,tensor=2"}
@@ -45,6 +47,10 @@ def train(algorithm, model, judge, out, steps, **settings):
         options = RAGGED | {"environment": Counting, "max_turn_tokens": 6, "reward": [judge, late], "top_k": 50}
         rows = {"data": overlapping.ROWS, "eval_data": None}
         return training.train_grpo(training.GRPOSettings(**options | settings | rows))
+    if algorithm == "agent":
+        options = {"agent": forking, "group_size": 2, "max_staleness": 1, "max_prompt_tokens": 48, "max_new_tokens": 16}
+        rows = {"data": [{"question": x["prompt"]} for x in ROWS], "eval_data": None, "chat_template": TEMPLATE}
+        return training.train_grpo(training.GRPOSettings(**options | settings | rows))
     options = {"reward": judge, "max_new_tokens": 5, "ppo_epochs": 2, "shortest_limit": 2, "top_k": 50}
     if algorithm in ("episodes", "dapo"):
         options = {"environment": Echo, "max_new_tokens": 12, "max_turn_tokens": 2, "ppo_epochs": 1}
@@ -68,6 +74,7 @@ def main(number, port, model, judge, folder):
         train(
             "overlap", model, judge, Path(folder) / "overlap-mesh", steps, mesh="fsdp=2", sampler_devices=2, **joining
         )
+    train("agent", model, judge, Path(folder) / "agent-mesh", 3, **joining)
     # Here one shard of the rows spans both hosts.
     train("dapo", model, judge, Path(folder) / "dapo-mesh", 2, mesh="tensor=4", rollout_slots=4, **joining)
 

@@ -76,11 +76,11 @@ class Client:
 
         digest = chat.digest(chat.messages, chat.opening, wanted, request.stops)
         taken = {x.name for replies in (self.replies, *self.pending.values()) for x in replies}
-        self.pending[exchange] = replies = []
+        replies = self.pending.setdefault(exchange, [])
         for name in islice((name for n in count() if (name := f"{digest} {n}") not in taken), request.n):
             key = np.frombuffer(hashlib.sha256(self._key.tobytes() + name.encode()).digest(), np.uint32)
             report = partial(self._report, exchange, len(replies)) if request.stream else None
-            call = Call(self._row, prompt, parent and parent.call, turn, key[: len(self._key)], stop, report)
+            call = Call(self._row, prompt, parent.call if parent else None, turn, key[: len(self._key)], stop, report)
             replies.append(Reply(name, chat, call, context, continues))
         return replies
 

@@ -9,6 +9,7 @@ from collections.abc import Container
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,8 +89,8 @@ class AgentAttempt(Attempt):
             return
         sequences = as_sequences(replies)
         self.trajectory, *self.forks = (x._replace(limit=self.limit) for x in sequences or [blank])
-        later = [x.continues for x in replies if any(m["role"] == "assistant" for m in x.chat.messages)]
-        figures = {"calls": len(replies), "sequences": len(sequences), "continued": np.mean(later or [math.nan])}
+        later = [float(x.continues) for x in replies if any(m["role"] == "assistant" for m in x.chat.messages)]
+        figures = {"calls": len(replies), "sequences": len(sequences), "continued": fmean(later or [math.nan])}
         last: Any = [], ([0], [])
         if replies:
             tokens = replies[-1].context, replies[-1].trajectory.response.tokens[replies[-1].start :].tolist()

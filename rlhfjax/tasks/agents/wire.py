@@ -61,7 +61,7 @@ class ChatRequest(BaseModel):
     top_logprobs: int = Field(0, ge=0, le=20)
     return_token_ids: bool = False
     stream: bool = False
-    stream_options: ChatCompletionStreamOptionsParam = Field({})
+    stream_options: ChatCompletionStreamOptionsParam = Field(default_factory=ChatCompletionStreamOptionsParam)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, gt=0, le=1)
     top_k: int | None = Field(None, ge=-1)
@@ -138,7 +138,7 @@ class Writer:
         return chunks + [self._chunk(usage=_usage(event))] * self._request.stream_options.get("include_usage", False)
 
     def _unsent(self, index: int, message: Message) -> Json:
-        sent, delta = self._sent.setdefault(index, {}), {}
+        sent, delta = self._sent.setdefault(index, {}), Json()
         for name, value in _message(message).items():
             if name == "tool_calls":
                 delta[name] = [call | {"index": i} for i, call in enumerate(value)]
