@@ -91,6 +91,14 @@ class Rewards:
         return {name: digest for name, digest in found.items() if digest}
 
     @property
+    def answer_columns(self) -> list[str]:
+        return [x.column for x in self._rewards.values() if isinstance(x, BuiltInReward) and x.column]
+
+    @property
+    def has_classifier(self) -> bool:
+        return any(isinstance(x, ClassifierReward) for x in self._rewards.values())
+
+    @property
     def reads_environments(self) -> bool:
         return any(isinstance(x, FunctionReward) and x.convention.reads_environments for x in self._rewards.values())
 

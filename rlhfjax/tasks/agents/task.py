@@ -9,6 +9,7 @@ from collections.abc import Container
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from rlhfjax.parallel.hosts import all_gather_hosts
 from rlhfjax.reports.console import complain
 from rlhfjax.rewards.responses import Sampled, Scores
 from rlhfjax.sampling import Sampler, Sampling, Trajectory, Weights
-from rlhfjax.sampling.calls import Call, OpenSchedule, prompt_width
+from rlhfjax.sampling.calls import Call, OpenSchedule
 from rlhfjax.sampling.waiting import Steps
 from rlhfjax.tasks.agents.chats import ChatCodec, without_credentials
 from rlhfjax.tasks.agents.client import Client, Limits
@@ -38,6 +39,8 @@ from rlhfjax.tasks.text import TokenIds, as_sampled
 from rlhfjax.user_code import CODE_SUFFIX, code_digest, import_function
 
 MODEL_NAME = "policy"
+NARROWEST_TRAINED = 128
+"""Padding costs the learner little, and each width compiles it anew."""
 
 
 class Outcome(NamedTuple):
@@ -59,19 +62,23 @@ class AgentAttempt(Attempt):
     """Those of an unfinished episode, as far as its latest round came."""
     outcome: Outcome | None = None
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.outcome and self.outcome.failure)
+
     def transcript(self) -> Messages | None:
         return self.outcome.transcript if self.outcome else None
 
     def saved(self) -> list[Any] | None:
-        sequences = [x.as_lists() for x in (self.trajectory, *self.forks) if x]
-        return [sequences, self.replies, json.dumps(self.outcome)]
+        sequences = [x.saved() for x in (self.trajectory, *self.forks) if x]
+        return [sequences, self.replies, json.dumps(self.outcome and self.outcome._asdict())]
 
     def load(self, saved: list[Any]) -> None:
         sequences, self.replies, outcome = saved
         if sequences:
             (self.trajectory, *self.forks), self.outcome = (
-                map(Trajectory.from_lists, sequences),
-                Outcome(*json.loads(outcome)),
+                map(Trajectory.from_saved, sequences),
+                Outcome(**json.loads(outcome)),
             )
 
     def after_round(self, blank: Trajectory) -> None:
@@ -82,8 +89,8 @@ class AgentAttempt(Attempt):
             return
         sequences = as_sequences(replies)
         self.trajectory, *self.forks = (x._replace(limit=self.limit) for x in sequences or [blank])
-        later = [x.continues for x in replies if any(m["role"] == "assistant" for m in x.chat.messages)]
-        figures = {"calls": len(replies), "sequences": len(sequences), "continued": np.mean(later or [math.nan])}
+        later = [float(x.continues) for x in replies if any(m["role"] == "assistant" for m in x.chat.messages)]
+        figures = {"calls": len(replies), "sequences": len(sequences), "continued": fmean(later or [math.nan])}
         last: Any = [], ([0], [])
         if replies:
             tokens = replies[-1].context, replies[-1].trajectory.response.tokens[replies[-1].start :].tolist()
@@ -169,7 +176,8 @@ class AgentTask(Task):
 
     def width(self, attempts: list[Attempt], of_data: int, sampling: Sampling) -> int:
         lengths = [len(x.prompt) for own in attempts for x in (own.trajectory, *own.forks) if x]
-        return prompt_width(int(all_gather_hosts(np.array([max(lengths, default=1)])).max()), of_data)
+        longest = int(all_gather_hosts(np.array([max(lengths, default=1)])).max())
+        return min(1 << (max(longest, NARROWEST_TRAINED) - 1).bit_length(), of_data)
 
     def _end(self, episodes: set[AgentEpisode]) -> None:
         for episode in episodes:
