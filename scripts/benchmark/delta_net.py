@@ -85,9 +85,12 @@ def main() -> None:
         ours, working_bytes = our_runs(tokens)
         runs |= {(length, name): run for name, run in (ours | {"transformers": their_training(tokens)}).items()}
         figures[length] = {f"{name}_mb": round(size / 1e6, 1) for name, size in working_bytes.items()}
-    rounds = [[seconds(run) for run in runs.values()] for _ in range(options.repeats + 1)]
-    for (length, name), least in zip(runs, np.min(rounds[1:], 0), strict=True):
-        figures[length][f"{name}_ms"] = round(1000 * least / (DECODED_TOKENS if name == "decoding" else 1), 2)
+    # Decoding is brief and has rounds of its own, so that it never follows a long training pass.
+    for is_decoding, steps in ((True, DECODED_TOKENS), (False, 1)):
+        chosen = [key for key in runs if (key[1] == "decoding") == is_decoding]
+        rounds = [[seconds(runs[key]) for key in chosen] for _ in range(options.repeats + 1)]
+        for (length, name), least in zip(chosen, np.min(rounds[1:], 0), strict=True):
+            figures[length][f"{name}_ms"] = round(1000 * least / steps, 2)
     for length, own in figures.items():
         print(json.dumps({"tokens": length} | own))
 

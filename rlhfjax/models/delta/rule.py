@@ -63,14 +63,15 @@ def by_chunks(steps: Steps, states: jax.Array, chunks: Chunks) -> tuple[jax.Arra
     inherited, carried = jnp.split(jnp.where(continues, jnp.exp(decayed), 0), [size], -2)
     solved = _inverse(jnp.tril(write * between * (keys @ keys.mT), -1)) * write.mT
 
-    def next_chunk(states: jax.Array, own: Any) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def next_chunk(states: jax.Array, own: Any) -> tuple[jax.Array, Any]:
         fresh, recalling, writing, carried = own
         corrections, apart = fresh - recalling @ states, jnp.split(states, count, -2)
         kept = [sum(carried[..., new, old, None, None] * x for old, x in enumerate(apart)) for new in range(count)]
         return jnp.concatenate(kept, -2) + writing.mT @ corrections, (states, corrections)
 
     each = solved @ values, solved @ for_each_state(keys, inherited), for_each_state(keys, lasting.mT), carried
-    states, (incoming, corrections) = jax.lax.scan(next_chunk, states, each)
+    states, of_chunks = jax.lax.scan(next_chunk, states, each)
+    incoming, corrections = of_chunks
     outputs = for_each_state(queries, inherited) @ incoming + (between * (queries @ keys.mT)) @ corrections
     return jnp.moveaxis(outputs, -2, 1).reshape(steps.values.shape), states
 
