@@ -180,10 +180,12 @@ def test_bad_requests_get_their_errors_and_disturb_no_episode(grpo, tmp_path, on
         yield status(api_key, body={"messages": ASKED, "top_logprobs": 3})
         address = openai.OpenAI(base_url=base_url, api_key="none").base_url
         body = json.dumps({"messages": ASKED * 2, "n": 3})
-        for sent in (body[:9], body):  # it hangs up within its request, and just after it
+        for sent in (body[:9], body):  # it hangs up within its request, and in the packet that ends it
             with socket.create_connection((address.host, address.port)) as connection:
                 head = f"Host: x\r\nAuthorization: Bearer {api_key}\r\nContent-Length: {len(body)}"
-                connection.sendall(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{sent}".encode())
+                connection.sendall(
+                    f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{sent}".encode(), socket.MSG_MORE
+                )
 
     keys, statuses, is_rude = [], [], False
     grpo(agent, "polite", steps=1)

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from rlhfjax.data.reading.messages import Message, Messages, characters, read_messages
 from rlhfjax.data.reading.tools import MalformedError
-from rlhfjax.data.tokenizing.dialect import ANSWER, ASKED, TOOL
+from rlhfjax.data.tokenizing.dialect import ANSWER, ASKED, TEMPLATE_ERRORS, TOOL
 from rlhfjax.data.tokenizing.observations import MOST_CHARACTERS_PER_TOKEN, ObservationEncoder
 from rlhfjax.data.tokenizing.reasoning import THINK
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.tokens import markers
 from rlhfjax.data.tokenizing.tool_calls import CallParser
-from rlhfjax.errors import UserError, require
+from rlhfjax.errors import require
 from rlhfjax.hub import Pretrained
 from rlhfjax.sampling import Trajectory
 from rlhfjax.tasks.agents.wire import ApiError, ChatRequest, Choice, Json, too_long
@@ -57,7 +57,7 @@ def refusing(param: str) -> Iterator[None]:
         yield
     except MalformedError as error:
         raise ApiError(400, f"{param} {error}", "invalid_value", param) from None
-    except UserError as error:
+    except (*TEMPLATE_ERRORS, RecursionError) as error:
         raise ApiError(400, str(error), "invalid_value", param) from None
 
 

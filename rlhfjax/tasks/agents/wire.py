@@ -74,7 +74,11 @@ class ChatRequest(BaseModel):
     @property
     def sampling(self) -> Json:
         """Those of the sampler's settings that it gives."""
-        given = {"temperature": self.temperature, "top_p": self.top_p, "top_k": self.top_k and max(self.top_k, 0)}
+        given = {
+            "temperature": self.temperature and round(self.temperature, 6),
+            "top_p": self.top_p,
+            "top_k": self.top_k and max(self.top_k, 0),
+        }
         return {name: value for name, value in given.items() if value is not None}
 
 
