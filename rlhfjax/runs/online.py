@@ -5,13 +5,12 @@ from functools import lru_cache, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from rlhfjax.core.sections import section
 from rlhfjax.data.batching.buckets import prompt_widths
 from rlhfjax.data.batching.order import batch_rows, single_pass
-from rlhfjax.errors import UserError, require
+from rlhfjax.errors import require
 from rlhfjax.learning.rollouts import Rollout, to_rollout
 from rlhfjax.learning.state import Metrics, OnlineState, sampling_keys, sampling_weights
 from rlhfjax.parallel import to_host
@@ -25,11 +24,9 @@ from rlhfjax.runs.evaluation.responses import Part, PromptPass, joined, reward_f
 from rlhfjax.runs.in_flight import Draw, InFlight
 from rlhfjax.runs.job import Job, Record, StepResult, Stopwatch
 from rlhfjax.runs.memory import swap_bytes
-from rlhfjax.runs.overlap import Order, Overlap
+from rlhfjax.runs.orders import Orders
 from rlhfjax.runs.scored_rows import Scored
 from rlhfjax.sampling import Sampler, Sampling, Trajectory, check_fits, check_positions
-from rlhfjax.sampling.waiting import Steps
-from rlhfjax.tasks.attempts import Collected
 from rlhfjax.tasks.making import make_task
 from rlhfjax.tasks.options import TaskOptions, with_agents_limit
 from rlhfjax.tasks.row_facts import check_numbers
@@ -94,8 +91,7 @@ class OnlineJob(Job):
             weights_mesh=self.devices.split and self.devices.split.learner,
         )
         self._sampler = sampler(section(s, Sampling), pause_after=s.partial_rollout_tokens, top_tokens=s.top_tokens)
-        self._held_out, self._overlap, self._restarted = None, Overlap(self._fill), 0
-        self._stops_for_failures = False
+        self._held_out, self._restarted = None, 0
         self._prompts = lru_cache(2 * s.rollouts_per_step)(self._training_prompts)
         if s.evaluates_differently:
             sizes = s.eval_responses_per_prompt, s.batch_size
@@ -103,16 +99,14 @@ class OnlineJob(Job):
 
     def start(self, state: OnlineState, in_flight: bytes | None) -> None:
         self._key, step = jax.device_get(state.key), int(state.step)
-        self._in_flight = InFlight(self._task, self._sampler, self._prompts, self._own, step)
-        if in_flight and (restarted := self._in_flight.restore(in_flight)):
+        groups = InFlight(self._task, self._sampler, self._prompts, self._own, step)
+        self._orders = Orders(self.settings, self._task, self._sampler, groups, self._own, self.steps)
+        if in_flight and (restarted := groups.restore(in_flight)):
             self._restarted = restarted
             say(f"{restarted} episodes start again, since their environments now answer the same turns otherwise.")
 
     def in_flight(self) -> bytes | None:
-        if not self.settings.overlaps:
-            return None
-        self._overlap.finish_sampling()
-        return self._in_flight.saved(with_failed=not self._stops_for_failures)  # once mended, they are played again
+        return self._orders.saved() if self.settings.overlaps else None
 
     def prepare(self, step: int) -> int:
         if not self.settings.partial_rollout_tokens:
@@ -123,9 +117,9 @@ class OnlineJob(Job):
         self, state: OnlineState, step: int, meanwhile: Callable[[], None], watch: Stopwatch
     ) -> tuple[OnlineState, StepResult]:
         """Orders batches up to --max-staleness steps ahead, waits for this step's, and trains on it."""
-        s, overlap = self.settings, self._overlap
+        s, overlap = self.settings, self._orders.overlap
         watch.begin("sampling")
-        order, given = self._order_batches(state, step), None
+        order, given = self._orders.place(step, state, self.frozen), None
         if not s.overlaps and s.rollouts_per_step == 1:  # the devices run the reference while the host scores
             overlap.until(order, lambda: order.collected, watch)
             given = self._for_the_learner(state, order.collected[0].sequences, order.collected[0].width)
@@ -137,7 +131,7 @@ class OnlineJob(Job):
         overlap.until(order, lambda: order.result, watch)
         watch.lap("scoring", given)
         watch.begin("updating")
-        self._check_failures(order)
+        self._orders.check_failures(order)
         (scored, counts), learner_wait = order.result, sum(watch.seconds.values())
 
         rollout, *reference_pass = given or self._for_the_learner(
@@ -150,8 +144,7 @@ class OnlineJob(Job):
         if s.has_toolbox and "value_head" in state.params:  # a sum by turns would round equal totals apart
             scores = scored.token_scores(self._own, s.max_new_tokens)
         state, metrics = self.algorithm.train_step(state, self.frozen, rollout, scores, *reference_pass)
-        self._in_flight.release(step)
-        del overlap.orders[step]
+        self._orders.release(step)
         if self.devices.split:
             watch.lap("update")
             learner_wait += overlap.beside(state.step, watch, may_score=not self._task.scores_on_devices)
@@ -168,67 +161,10 @@ class OnlineJob(Job):
             return [rollout]
         return [rollout, self.algorithm.reference_pass(state, self.frozen, rollout)]
 
-    def _check_failures(self, order: Order) -> None:
-        """Here, and not as scores come in, so that the clock does not decide at which step a run stops."""
-        self._stops_for_failures = True
-        for scores, collected in zip(order.scores, order.collected, strict=True):
-            self._task.check_failures(scores, collected)
-        self._stops_for_failures = False
-
-    def _order_batches(self, state: OnlineState, step: int) -> Order:
-        """Step n is sampled by the weights of step n - --max-staleness, or of the first step. Returns this step's."""
-        weights, orders = self._sampler.prepared(sampling_weights(state, self.frozen)), self._overlap.orders
-        if self.settings.samples_across_updates:  # which take over the memory of the trained weights
-            trained = set(map(id, jax.tree.leaves(state.params)))
-            weights = jax.tree.map(lambda x: jnp.copy(x) if id(x) in trained else x, weights)
-        for later in range(step, step + self.settings.max_staleness + 1):
-            if later not in orders:
-                self._overlap.place(Order(later, step, weights))
-        return orders[step]
-
-    def _fill(self, order: Order) -> Steps[tuple[Scored, Record] | None]:
-        """Samples and scores a step's batch. With dynamic sampling, further rounds replace groups of equal scores."""
-        s, rewards, counts, scored = self.settings, self._task.rewards, Record(), None
-
-        def collect(round: int) -> Steps[Collected]:
-            assert order.weights is not None
-            order.phase = "sampling"
-            return self._in_flight.collect(order.step, round, order.weights, order.version)
-
-        for round in range(s.rollouts_per_step):
-            order.collected.append(collected := (yield from collect(round)))
-            if s.rollouts_per_step == 1:
-                order.weights = None
-                if order.step >= self.steps:  # it was sampled only so that a longer run can go on from the checkpoint
-                    return None
-            order.phase = "scoring"
-            if not s.max_staleness:
-                yield None  # the rewards will hold this thread
-            try:
-                scores = yield from self._task.scoring(collected, in_background=s.max_staleness > 0)
-            except UserError:  # a resumed run may need the later rounds, and would not have these weights
-                for later in range(round + 1, s.rollouts_per_step if s.max_staleness else 0):
-                    yield from collect(later)
-                raise
-            order.scores.append(scores)
-            found = Scored.of(collected, scores, self._own, rewards.answer_columns if rewards else (), s.loss_columns)
-            if scored is None:
-                truncated = rewards.truncated if rewards else 0
-                counts |= {"reward_truncated": all_gather_hosts(np.array([truncated])).sum()}
-                counts |= {"bucket": np.int32(found.width)}
-            if s.rollouts_per_step > 1:
-                counts = {"unfiltered_reward": mean_where_scored(scores.values)} | counts
-                counts["sampling_rounds"] = np.int32(round + 1)
-            scored = found if scored is None else scored.refilled(found, self._own, s.responses_per_prompt)
-            if scored.has_signal(s.responses_per_prompt).all():
-                break
-        assert scored is not None
-        return scored, counts
-
     def _of_overlap(self, scored: Scored, step: int, learner_wait: float, watch: Stopwatch) -> Record:
         s, figures = self.settings, {"reward_seconds": np.float32(scored.scores.seconds)}
         if s.has_episodes:
-            figures["tool_seconds"] = all_gather_hosts(np.array([self._overlap.tool_seconds])).max()
+            figures["tool_seconds"] = all_gather_hosts(np.array([self._orders.overlap.tool_seconds])).max()
         if s.overlaps or self.devices.split:
             figures["staleness"] = scored.staleness(step, self._own)
             figures["learner_wait_seconds"] = np.float32(learner_wait)
@@ -237,7 +173,7 @@ class OnlineJob(Job):
             )
         if s.overlaps and s.environment:
             figures["restarted"] = np.float32(self._restarted)
-        self._overlap.tool_seconds = self._restarted = 0
+        self._orders.overlap.tool_seconds = self._restarted = 0
         return figures
 
     def _training_prompts(self, draw: Draw) -> tuple[PromptBatch, np.ndarray]:
@@ -256,15 +192,14 @@ class OnlineJob(Job):
     def _rollout(self, episodes: list[list[Trajectory]], width: int) -> Rollout:
         """Each gets as many rows as any has sequences, rounded up to a power of two so that few sizes compile."""
         most = int(all_gather_hosts(np.array([max(map(len, episodes))])).max()) if self.settings.agent else 1
-        count, sizes = (
-            1 << (most - 1).bit_length(),
-            (width, self.settings.max_new_tokens, self.model.network.vocab_size),
-        )
+        count = 1 << (most - 1).bit_length()
         rows = [own[i] if i < len(own) else own[0].emptied() for own in episodes for i in range(count)]
+        sizes = width, self.settings.max_new_tokens, self.model.network.vocab_size
         return to_rollout(rows, *sizes, self.devices.put).replace(sequences=count)
 
     def close(self) -> None:
-        self._overlap.close()
+        if hasattr(self, "_orders"):  # a run may end before it starts
+            self._orders.overlap.close()
         self._task.close()
 
     def tokens(self, line: Record) -> float:
@@ -272,7 +207,7 @@ class OnlineJob(Job):
 
     def evaluate(self, state: OnlineState) -> Metrics:
         """The mean of each reward; or in distillation, the mean KL per response. It always draws the same numbers."""
-        self._overlap.finish_sampling()  # its caches would leave no room
+        self._orders.overlap.finish_sampling()  # its caches would leave no room
         if self._held_out is None:
             parts = self._evaluated_as_in_training(state)
         else:

@@ -37,13 +37,12 @@ class Order:
 class Overlap:
     def __init__(self, fill: Callable[[Order], Steps[Any]]) -> None:
         self._fill = fill
-        self.orders: dict[int, Order] = {}
         self._under_way: dict[Order, Steps[Any]] = {}
         self.tool_seconds = 0.0
         """How long nothing could be done, because all that was being sampled waited for tools."""
 
-    def place(self, order: Order) -> None:
-        self.orders[order.step], self._under_way[order] = order, self._fill(order)
+    def add(self, order: Order) -> None:
+        self._under_way[order] = self._fill(order)
 
     def until(self, order: Order, is_ready: Callable[[], object], watch: Stopwatch) -> None:
         """Raises that order's error. Any later order's waits until its own step."""

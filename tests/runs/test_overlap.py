@@ -147,7 +147,7 @@ def test_every_prompt_that_was_drawn_is_trained_once_or_is_in_flight(grpo, seen,
 
     for steps in (2, 3, 7):
         grpo(reward=reward, steps=steps)
-    flight = seen.job._in_flight
+    flight = seen.job._orders.in_flight
     waiting = [x.columns["row"] for drawn in flight._drawn.values() for x in drawn.attempts.values()]
     drawn = np.concatenate([seen.job._prompts((number, 0))[0].table_rows for number in range(flight._next_number)])
     assert Counter(drawn.tolist()) == Counter(waiting) + Counter(row for rows in trained.values() for row in rows)
