@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 from flax import linen as nn
 
+from rlhfjax.models.delta import DeltaSizes
 from rlhfjax.models.networks.rope import Rope
 
 
@@ -30,6 +31,8 @@ class LayerKind(NamedTuple):
     """One projection gives both."""
     reads_layer: int | None = None
     """It has no keys and values of its own, and attends to those of that earlier layer."""
+    delta: DeltaSizes | None = None
+    """A gated delta net stands in the place of attention."""
 
 
 class Stack(NamedTuple):
