@@ -21,7 +21,8 @@ EXPERT_AXES = ("expert", "tensor")
 EXPERT_MODULES = ("experts_gate_up", "experts_down")
 MODULE_AXES: dict[str, Axes] = {
     **dict.fromkeys(("qkv", "query", "key", "value", "cross_query", "cross_key", "cross_value"), ("hidden", "heads")),
-    **dict.fromkeys(("attention_out", "cross_out"), ("heads", "hidden")),
+    "delta_gate": ("hidden", "heads"),
+    **dict.fromkeys(("attention_out", "cross_out", "delta_out"), ("heads", "hidden")),
     **dict.fromkeys(("up", "gate", "gate_up", "widen"), ("hidden", "inner")),
     "down": ("inner", "hidden"),
     **dict.fromkeys(("tokens", "output", "layer_tokens"), ("vocab", "hidden")),
@@ -36,6 +37,9 @@ REPLICATED_MODULES = (
     "decoder_distances",
     "distances",
     "layer_projection",
+    "write",
+    "decay",
+    "write_decay",
 )
 """Ours that are too small to shard."""
 

@@ -10,6 +10,7 @@ from tokenizers.decoders import DecodeStream
 
 from rlhfjax.data.reading.messages import Messages, read_messages
 from rlhfjax.data.reading.tools import MalformedError
+from rlhfjax.data.tokenizing import harmony
 from rlhfjax.data.tokenizing.prompts import PromptSource
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.tokens import PromptTokenizer, feeds_encoder, markers, pad
@@ -73,6 +74,8 @@ def continuation(tokenizer: Any, special: Container[int], context: list[int], to
     def decode(ids: list[int]) -> str:
         return tokenizer.decode([token for token in ids if token not in special])
 
+    if context and (parts := harmony.parts_of(tokenizer, tokens)):
+        return harmony.as_text(parts)
     before, whole = decode(context), decode(context + tokens)
     return whole[len(before) :] if whole.startswith(before) else decode(tokens)
 

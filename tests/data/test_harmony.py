@@ -6,6 +6,7 @@ from rlhfjax.data.tokenizing.harmony import as_text, parts_of
 from rlhfjax.data.tokenizing.observations import ObservationEncoder
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.tool_calls import UNREADABLE, CallParser
+from rlhfjax.tasks.text import decode_rows
 from rlhfjax.tasks.tools import describe
 from tests.data.chats import Prepared, bot, user
 from tests.hybrids import HARMONY, harmony_tokenizer
@@ -89,3 +90,8 @@ def test_as_text_the_analysis_stands_between_think_tags(sampled, text):
 def test_another_models_turn_has_no_parts_even_if_it_spells_out_a_channel():
     plain = tiny_tokenizer()
     assert parts_of(plain, plain.encode(f"{FINAL}3<|endoftext|>")) == []
+
+
+def test_a_reward_reads_a_response_without_its_channels_names():
+    rows = [(TOKENIZER.encode("Q<|start|>assistant"), TOKENIZER.encode(f"{THOUGHT}{FINAL}3<|return|>"))]
+    assert decode_rows(TOKENIZER, rows).responses == [f"{THINK}\n\n3"]

@@ -47,9 +47,9 @@ def kernels(program):
 
 
 def test_no_family_is_left_out():
-    """A model with a vision tower runs as its text model does."""
+    """A model with a vision tower runs as its text model does. `test_hybrids.py` has the layers of the last four."""
     policies = {name for name, x in ARCHITECTURES.items() if x.policy and f"{name}_text" not in ARCHITECTURES}
-    assert policies == set(FAMILIES)
+    assert policies == {*FAMILIES, "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "gpt_oss"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
