@@ -11,7 +11,19 @@ from rlhfjax.cli import allocator
 from rlhfjax.cli.threads import add_threads_for_cpu_devices
 from tests.shared_programs import own_programs, shared_programs  # noqa: F401
 
-LONGEST_FIRST = ("tests", "episodes", "cli", "training", "algorithms", "models", "formats", "rewards", "core")
+LONGEST_FIRST = (
+    "runs",
+    "agents",
+    "tests",
+    "cli",
+    "tasks",
+    "recipes",
+    "algorithms",
+    "models",
+    "formats",
+    "rewards",
+    "core",
+)
 MOST_CACHED_BYTES = 2**30
 
 jax.config.update("jax_platforms", "cpu")

@@ -49,7 +49,7 @@ def shared_programs():
         )
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rlhfjax.sampling.scheduler.SlotPrograms", programs_once)
+        patch.setattr("rlhfjax.sampling.sampler.SlotPrograms", programs_once)
         patch.setattr(Job, "make_algorithm", make_once)
         yield make
 
@@ -60,4 +60,4 @@ def own_programs(shared_programs, monkeypatch):
     from rlhfjax.sampling.programs import SlotPrograms
 
     monkeypatch.setattr("rlhfjax.runs.job.Job.make_algorithm", shared_programs)
-    monkeypatch.setattr("rlhfjax.sampling.scheduler.SlotPrograms", SlotPrograms)
+    monkeypatch.setattr("rlhfjax.sampling.sampler.SlotPrograms", SlotPrograms)

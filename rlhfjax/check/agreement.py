@@ -18,7 +18,7 @@ from rlhfjax.errors import first_line
 from rlhfjax.learning.rollouts import Rollout, to_rollout
 from rlhfjax.models.attention import trial
 from rlhfjax.models.networks.llama import init_llama, llama_policy
-from rlhfjax.sampling.scheduler import Sampler
+from rlhfjax.sampling.sampler import Sampler
 from rlhfjax.sampling.slots import GPU_BITS_A_PASS, Weights
 
 PROMPT, RESPONSE, VOCABULARY = 120, 16, 2000

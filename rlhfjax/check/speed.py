@@ -18,7 +18,7 @@ from rlhfjax.models.networks.llama_block import LlamaConfig
 from rlhfjax.parallel import make_mesh
 from rlhfjax.plan.chips import chip_of
 from rlhfjax.plan.needs import ModelCounts, Rows
-from rlhfjax.sampling.scheduler import Sampler
+from rlhfjax.sampling.sampler import Sampler
 from rlhfjax.sampling.slots import Weights
 
 LAYERS, BYTES_FOR_A_LAYER, BYTES_FOR_THE_REST = 28, 1.4e9, 12e9

@@ -12,7 +12,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from rlhfjax.sampling.lanes import Lane, Request, Sequence, Stop
-from rlhfjax.sampling.scheduler import Sampler, Schedule, Waiting, lane_rows
+from rlhfjax.sampling.sampler import Sampler
+from rlhfjax.sampling.scheduler import Schedule, Waiting, lane_rows
 from rlhfjax.sampling.slots import NOWHERE, Weights
 from rlhfjax.sampling.trajectories import Observation, Trajectory
 

@@ -12,22 +12,20 @@ import math
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from rlhfjax.core.protocols import Policy
 from rlhfjax.errors import UserError
 from rlhfjax.parallel.hosts import all_gather_hosts, fail_together
-from rlhfjax.parallel.split import copied_to
 from rlhfjax.sampling.lanes import Lane, Request, Sequence
-from rlhfjax.sampling.programs import SlotPrograms
-from rlhfjax.sampling.settings import Sampling, check_fits
-from rlhfjax.sampling.slots import NOWHERE, Capacity, Cursors, SlotFunctions, Slots, Weights
+from rlhfjax.sampling.slots import NOWHERE, Cursors, Slots, Weights
 from rlhfjax.sampling.trajectories import TokenRecord, Trajectory, padded_prompts
-from rlhfjax.sampling.waiting import Steps, to_the_end
+from rlhfjax.sampling.waiting import Steps
+
+if TYPE_CHECKING:
+    from rlhfjax.sampling.sampler import Sampler
 
 STEPS_PER_CALL = {"cpu": (8, 2), "gpu": (32, 8), "tpu": (32, 8)}
 """The decode steps between two syncs with the host: usually, and where a request or a tool may be waiting."""
@@ -35,64 +33,6 @@ EXTEND_SHAPES = {"cpu": ((4, 16), (1, 128)), "gpu": ((16, 32), (2, 512)), "tpu":
 """The sequences, and the tokens of each, in one pass over observations: for short ones, and for long ones."""
 MOST_PREFILLS_HELD = 2
 """It bounds their memory when one lane runs ahead of another."""
-
-
-class Sampler:
-    def __init__(
-        self,
-        policy: Policy,
-        sampling: Sampling,
-        mesh: Mesh | None = None,
-        slots: int | None = None,
-        swap_bytes: int = 2**32,
-        *,
-        weights_mesh: Mesh | None = None,
-        pause_after: int | None = None,
-        top_tokens: int = 0,
-    ) -> None:
-        """At most `slots` sequences decode at once, on all devices. Waiting ones may fill `swap_bytes` of a host.
-
-        The weights are given on `weights_mesh`, if that is not `mesh`. See `steps` for `pause_after`.
-        """
-        self.policy, self.sampling, self.swap_bytes, self.pause_after = policy, sampling, swap_bytes, pause_after
-        functions, self._mesh = SlotFunctions(policy, sampling, rows_wait=True, top_tokens=top_tokens), mesh
-        self.programs, self.top_tokens = SlotPrograms(functions, mesh), top_tokens
-        self.preparing = self.programs if weights_mesh is None else SlotPrograms(functions, weights_mesh)
-        self._slots_per_lane = slots and max(slots // self.programs.lanes, 1)
-
-    def sample(self, weights: Weights, requests: list[Request], width: int, group: int = 1) -> list[Trajectory]:
-        """A trajectory for each of this host's requests. Every host calls it with as many, and with the same sizes.
-
-        Prompts are padded to `width`. If each stands in `group` adjacent requests, a lane computes it once.
-        """
-        return to_the_end(self.steps(self.prepared(weights), [[*requests]], width, group))
-
-    def prepared(self, weights: Weights) -> Weights:
-        """In the compute type, and on the sampler's devices."""
-        ready = self.preparing.for_decoding(weights)
-        return ready if self.preparing is self.programs or self._mesh is None else copied_to(ready, self._mesh)
-
-    def steps(
-        self,
-        prepared: Weights,
-        batches: list[list[Request | None]],
-        width: int,
-        group: int,
-        version: int = 0,
-        pauses: bool = False,
-    ) -> Steps[list[Trajectory]]:
-        """As `sample`, for batches of one size, with a trajectory for each request that is not None.
-
-        If it `pauses`, a sequence that has sampled `pause_after` tokens comes back unfinished.
-        """
-        check_fits(self.policy, self.sampling, width)
-        return Schedule(self, prepared, batches, width, group, version, pauses).steps()
-
-    def capacity(self, rows: int, group: int, width: int) -> Capacity:
-        """Of a lane with that many rows of a batch. Paused sequences bring more prompts than a new batch has."""
-        slots = min(self._slots_per_lane or rows, rows)
-        capacity = Capacity.of(2 * rows if self.pause_after else rows, group, slots, width)
-        return capacity._replace(prefilled=min(capacity.prefilled, rows // group))
 
 
 def lane_rows(rows: int, lanes: int, group: int) -> int:
@@ -134,7 +74,7 @@ class Schedule:
 
     def __init__(
         self,
-        sampler: Sampler,
+        sampler: "Sampler",
         weights: Weights,
         batches: list[list[Request | None]],
         width: int,

@@ -16,7 +16,7 @@ from rlhfjax.models import Sampling, generate, place_weights
 from rlhfjax.parallel import make_mesh
 from rlhfjax.sampling import scheduler
 from rlhfjax.sampling.lanes import Observation, Request
-from rlhfjax.sampling.scheduler import Sampler
+from rlhfjax.sampling.sampler import Sampler
 from rlhfjax.sampling.slots import Weights
 from rlhfjax.sampling.trajectories import padded_prompts
 from tests.tiny import as_for_long_rows, full_logits, loaded, plain_policy, windowed_llama
