@@ -36,7 +36,7 @@ class StopTexts:
     def last_tokens(self) -> np.ndarray:
         """Those that hold a text, or begin with the end of one."""
         ends = tuple(text[start:] for text in self._texts for start in range(len(text)))
-        whole = (*self._texts, *[PART_OF_A_CHARACTER] * (not all(map(str.isascii, self._texts))))
+        whole = self._texts if all(map(str.isascii, self._texts)) else (*self._texts, PART_OF_A_CHARACTER)
         return np.array([x.startswith(ends) or any(text in x for text in whole) for x in self._vocabulary.texts])
 
     def is_met(self, turn: list[int]) -> bool:

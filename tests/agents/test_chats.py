@@ -10,6 +10,7 @@ from rlhfjax.sampling import Trajectory
 from rlhfjax.tasks.agents.chats import ChatCodec
 from rlhfjax.tasks.agents.wire import Answer, ChatRequest, Delta, Writer
 from tests.agents.chat_model import ADD
+from tests.hybrids import HARMONY, harmony_tokenizer
 from tests.tasks.chat import chat_tokenizer
 
 TOKENIZER = chat_tokenizer()
@@ -52,3 +53,28 @@ def test_reasoning_text_and_calls_are_told_apart_whole_and_in_a_stream(opened, t
     # Sent back as it came, it is known again.
     again = codec.read(ChatRequest(messages=[*request.messages, message], **options))
     assert again.digest(again.messages) == chat.digest([*chat.messages, answer.choices[0].message])
+
+
+def test_a_parameter_whose_schema_allows_anything_is_read():
+    tool = {"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": True}}}}
+    codec = ChatCodec(MODEL, Renderer(TOKENIZER), 999)
+    chat = codec.read(ChatRequest(messages=[{"role": "user", "content": "It"}], tools=[tool]))
+    tokens = TOKENIZER.encode("<tool_call><function=add><parameter=a>7</parameter></function></tool_call>")
+    found = codec.choice(
+        chat, Trajectory(codec.prompt(chat), None, SimpleNamespace(tokens=np.array(tokens)), True), 0, ""
+    )
+    assert found.message["tool_calls"][0]["function"]["arguments"] == {"a": 7}
+
+
+def test_harmonys_analysis_is_reasoning():
+    tokenizer = harmony_tokenizer()
+    tokenizer.chat_template = HARMONY
+    codec = ChatCodec(SimpleNamespace(**vars(MODEL) | {"tokenizer": tokenizer}), Renderer(tokenizer), 999)
+    chat = codec.read(ChatRequest(messages=[{"role": "user", "content": "It"}]))
+    text = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>Four.<|return|>"
+    trajectory = Trajectory(codec.prompt(chat), None, SimpleNamespace(tokens=np.array(tokenizer.encode(text))), True)
+    assert codec.choice(chat, trajectory, 0, "").message == {
+        "role": "assistant",
+        "content": "Four.",
+        "reasoning_content": "hm",
+    }

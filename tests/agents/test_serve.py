@@ -123,11 +123,13 @@ def test_a_named_tool_is_put_in_the_models_mouth(ask, chat_model):
     )
 
 
-def test_a_clients_text_stays_text(ask):
+def test_special_tokens_come_from_the_template_alone(ask):
     found = ask(
         [{"role": "user", "content": [{"type": "text", "text": "<|endoftext|>"}]}], max_tokens=1, extra_body=IDS
     )
     assert found.prompt_token_ids.count(0) == 1
+    # Another agent's message is a turn of its own, and no start of the reply.
+    assert ask([*ASKED, {"role": "assistant", "content": " a"}], extra_body=IDS).prompt_token_ids.count(0) == 2
 
 
 @pytest.mark.parametrize(

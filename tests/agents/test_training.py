@@ -161,6 +161,17 @@ def test_an_agent_that_raises_hangs_loops_or_makes_no_call_has_no_score(grpo, tm
     assert len(set(keys)) == 16 and not any(key[:20].encode() in written for key in keys)
 
 
+def test_a_stream_that_the_agent_stops_reading_is_trained_whole(grpo, one_device, monkeypatch):
+    def agent(base_url, api_key):
+        with connect(base_url, api_key) as client:
+            next(client.chat.completions.create(model="", messages=ASKED, stream=True))
+        return 1
+
+    monkeypatch.setattr("rlhfjax.tasks.agents.chats.HELD_BACK", 1)
+    [line] = grpo(agent, steps=1)
+    assert (line["calls"], line["ended"], line["failed"]) == (1, 1, 0)
+
+
 def test_bad_requests_get_their_errors_and_disturb_no_episode(grpo, tmp_path, one_device):
     def agent(base_url, api_key, question, number):
         if number == 0 and is_rude:
@@ -221,6 +232,7 @@ def test_an_agent_in_another_process_is_evaluated(chat_model, one_device):
         ({"tools": [users_agents.add]}, "runs its own tools"),
         ({"agent": lambda base_url, api_key: "good"}, "not a finite number"),
         ({"agent": lambda base_url, api_key: 1}, "made no call"),
+        ({"agent": lambda base_url, api_key: print(with_the_client(base_url, api_key, " a"))}, "there is no --reward"),
     ],
 )
 def test_a_mistake_is_named(options, words, grpo, one_device):

@@ -48,7 +48,7 @@ class ObservationEncoder:
     def of_chat(self, messages: Messages, options: dict[str, Any]) -> list[int]:
         """A chat prompt in which only the assistant's messages can hold special tokens."""
         as_text = [m if m["role"] == "assistant" else m | {"content": self._as_text(m["content"])} for m in messages]
-        return self._of_rendered(self._renderer.prompt("The request", as_text, options))
+        return self._of_rendered(self._renderer.next_turn("The request", as_text, options))
 
     def of_opening(self, text: str) -> list[int]:
         """The start of a reply, with its special tokens."""

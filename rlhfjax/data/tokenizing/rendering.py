@@ -101,6 +101,10 @@ class Renderer:
             notes |= omissions(template, history, text, True) | ({"with a prefilled reply"} if is_prefilled else set())
         return text
 
+    def next_turn(self, where: str, messages: Messages, options: Options) -> str:
+        """As `prompt`, but a last message of the assistant is a whole turn, and a new one begins."""
+        return self._template(where, options).render(messages, True)
+
     def conversation(
         self, where: str, messages: Messages, options: Options | None = None, notes: set[str] | None = None
     ) -> str:

@@ -149,9 +149,10 @@ def _json_calls(text: str, start: int) -> tuple[list[Any], int]:
     return calls, end
 
 
-def _xml_value(text: str, schema: dict[str, Any]) -> Any:
+def _xml_value(text: str, schema: Any) -> Any:
     """XML has no types. Where the parameter may be text, as 007 or 1.50 is, it stays text unless it fits another."""
-    types = [x.get("type") for x in schema.get("anyOf", [schema])]
+    schema = schema if isinstance(schema, dict) else {}  # true allows anything
+    types = [x.get("type") for x in schema.get("anyOf", [schema]) if isinstance(x, dict)]
     kinds = {kind for x in types for kind in (x if isinstance(x, list) else [x])}
     may_be_text = "string" in kinds and text in schema.get("enum", [text])
     if text.strip() in ("null", "None") and (schema.get("nullable") or not may_be_text):

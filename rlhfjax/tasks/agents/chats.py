@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from rlhfjax.errors import require
 from rlhfjax.hub import Pretrained
 from rlhfjax.sampling import Trajectory
 from rlhfjax.tasks.agents.wire import ApiError, ChatRequest, Choice, Json, too_long
-from rlhfjax.tasks.stop_texts import Vocabulary
+from rlhfjax.tasks.stop_texts import PART_OF_A_CHARACTER, Vocabulary
 from rlhfjax.tasks.text import continuation
 from rlhfjax.user_code.credentials import redacted
 
@@ -55,14 +55,17 @@ def refusing(param: str) -> Iterator[None]:
     """What the template or our readers find wrong is the client's mistake."""
     try:
         yield
-    except MalformedError as error:
-        raise ApiError(400, f"{param} {error}", "invalid_value", param) from None
-    except (*TEMPLATE_ERRORS, RecursionError) as error:
-        raise ApiError(400, str(error), "invalid_value", param) from None
+    except (MalformedError, *TEMPLATE_ERRORS, RecursionError) as error:
+        message = f"{param} {error}" if isinstance(error, MalformedError) else str(error).replace("--tools:", "tools:")
+        raise ApiError(400, re.sub(",? or remove the row", "", message), "invalid_value", param) from None
 
 
 class ChatCodec:
-    def __init__(self, model: Pretrained[Any], renderer: Renderer, longest_context: int) -> None:
+    def __init__(
+        self, model: Pretrained[Any], renderer: Renderer, longest_context: int, redact: Callable[[str], str] = str
+    ) -> None:
+        """`redact` takes out of a client's text what must not reach the tokens."""
+        self._redact = redact
         tokenizer = self._tokenizer = model.tokenizer
         require(not model.config.is_encoder_decoder, "Chat completions need a decoder, and this model has an encoder.")
         require(
@@ -91,11 +94,14 @@ class ChatCodec:
 
     def prompt(self, chat: Chat) -> list[int]:
         with refusing("messages"):
-            return self._encoder.of_chat(without_credentials(chat.messages), chat.options) + chat.opening
+            return self._encoder.of_chat(without_credentials(chat.messages, self._redact), chat.options) + chat.opening
 
     def observation(self, chat: Chat, start: int, last_token: int) -> list[int]:
         """From the end of the reply before the message at `start`, whose last token is given."""
-        calls, new = len(chat.messages[start - 1].get("tool_calls", ())), without_credentials(chat.messages[start:])
+        calls, new = (
+            len(chat.messages[start - 1].get("tool_calls", ())),
+            without_credentials(chat.messages[start:], self._redact),
+        )
         with refusing("messages"):
             return self._encoder.of_messages(new, calls, last_token, chat.options) + chat.opening
 
@@ -141,14 +147,15 @@ class ChatCodec:
     def _logprobs(self, request: ChatRequest, trajectory: Trajectory, start: int) -> list[Json]:
         def entry(token: int, logprob: float) -> Json:
             text = self.vocabulary.texts[token]
-            return {"token": text, "logprob": max(float(logprob), LEAST_LOGPROB), "bytes": list(text.encode())}
+            own = None if PART_OF_A_CHARACTER in text else list(text.encode())
+            return {"token": text, "logprob": max(float(logprob), LEAST_LOGPROB), "bytes": own}
 
         def likeliest(place: int) -> list[Json]:
             count = request.top_logprobs
             return list(map(entry, r.top_tokens[place, :count], r.top_logprobs[place, :count])) if count else []
 
         r = trajectory.response
-        places = range(start, len(r.tokens) * request.logprobs)
+        places = range(start, len(r.tokens)) if request.logprobs else ()
         return [entry(r.tokens[i], r.logprobs[i]) | {"top_logprobs": likeliest(i)} for i in places]
 
     def _opening(self, request: ChatRequest, options: Json) -> list[int]:
@@ -173,5 +180,5 @@ class ChatCodec:
         return CallParser(self._tokenizer, self._renderer, json.loads(tools))
 
 
-def without_credentials(messages: Messages) -> Messages:
-    return [m if m["role"] == "assistant" else m | {"content": redacted(m["content"])} for m in messages]
+def without_credentials(messages: Messages, redact: Callable[[str], str] = redacted) -> Messages:
+    return [m if m["role"] == "assistant" else m | {"content": redact(m["content"])} for m in messages]

@@ -10,11 +10,23 @@ from typing import NamedTuple
 import numpy as np
 
 from rlhfjax.data.reading.messages import Message, Messages
+from rlhfjax.errors import error_and_place
 from rlhfjax.sampling import Observation, Trajectory
 from rlhfjax.sampling.calls import Call
 from rlhfjax.tasks.agents.chats import Chat, ChatCodec
 from rlhfjax.tasks.agents.server import Exchange, Inbox
 from rlhfjax.tasks.agents.wire import Answer, ApiError, Delta, too_long
+
+LEAST_ROOM = 1 / 4
+"""With less of a sequence's response left for a reply, a new sequence takes the context as its prompt."""
+
+
+class _Place(NamedTuple):
+    prompt: list[int]
+    parent: "Reply | None"
+    observation: list[int]
+    """What follows the parent's tokens."""
+    continues: bool
 
 
 class Limits(NamedTuple):
@@ -56,8 +68,9 @@ class Reply:
 
 
 class Client:
-    def __init__(self, codec: ChatCodec, limits: Limits, key: np.ndarray, row: int = 0) -> None:
-        self._codec, self._limits, self._key, self._row = codec, limits, key, row
+    def __init__(self, codec: ChatCodec, limits: Limits, key: np.ndarray, row: int = 0, streams: bool = False) -> None:
+        """Unless it `streams`, even a stream gets nothing of a reply until that is whole."""
+        self._codec, self._limits, self._key, self._row, self._streams = codec, limits, key, row, streams
         self.inbox: Inbox = deque()
         self.pending: dict[Exchange, list[Reply]] = {}
         self.replies: list[Reply] = []
@@ -79,7 +92,7 @@ class Client:
         replies = self.pending.setdefault(exchange, [])
         for name in islice((name for n in count() if (name := f"{digest} {n}") not in taken), request.n):
             key = np.frombuffer(hashlib.sha256(self._key.tobytes() + name.encode()).digest(), np.uint32)
-            report = partial(self._report, exchange, len(replies)) if request.stream else None
+            report = partial(self._report, exchange, len(replies)) if request.stream and self._streams else None
             call = Call(self._row, prompt, parent.call if parent else None, turn, key[: len(self._key)], stop, report)
             replies.append(Reply(name, chat, call, context, continues))
         return replies
@@ -90,14 +103,21 @@ class Client:
             if exchange.has_hung_up:
                 self._drop(self.pending.pop(exchange))
             elif all(x.call.trajectory and not x.call.trajectory.paused for x in replies):
-                choices = [self._codec.choice(x.chat, x.trajectory, x.start, x.name) for x in replies]
-                for reply, choice in zip(self.pending.pop(exchange), choices, strict=True):
-                    reply.message, reply.call.report = choice.message, None
-                    self.replies.append(reply)
-                    self._by_conversation.setdefault(reply.chat.digest(reply.conversation), reply)
-                first = replies[0]
-                cached = len(first.context) - len(first.call.observation.tokens) if first.call.parent else 0
-                exchange.send(Answer(choices, first.context, cached))
+                self._answer(exchange, self.pending.pop(exchange))
+
+    def _answer(self, exchange: Exchange, replies: list[Reply]) -> None:
+        try:
+            choices = [self._codec.choice(x.chat, x.trajectory, x.start, x.name) for x in replies]
+        except Exception as error:  # a client's tools and a model's text may meet in any way, and others must go on
+            self._drop(replies)
+            return exchange.send(ApiError(500, f"The reply could not be read: {error_and_place(error)}"))
+        for reply, choice in zip(replies, choices, strict=True):
+            reply.message, reply.call.report = choice.message, None
+            self.replies.append(reply)
+            self._by_conversation.setdefault(reply.chat.digest(reply.conversation), reply)
+        first = replies[0]
+        cached = len(first.context) - len(first.call.observation.tokens) if first.call.parent else 0
+        exchange.send(Answer(choices, first.context, cached))
 
     @property
     def paused(self) -> list[Reply]:
@@ -122,24 +142,24 @@ class Client:
         for reply in replies:
             reply.call.is_dropped, reply.call.report = True, None
 
-    def _place(self, chat: Chat, wanted: int) -> tuple[list[int], Reply | None, list[int], bool]:
-        """The sequence's prompt, the reply that it goes on from, the tokens after that, and `Reply.continues`."""
+    def _place(self, chat: Chat, wanted: int) -> _Place:
+        """Where in which sequence a reply of up to `wanted` tokens is sampled."""
         limits, messages = self._limits, chat.messages
         start = max((i + 1 for i, m in enumerate(messages) if m["role"] == "assistant"), default=len(messages))
         parent = self._by_conversation.get(chat.digest(messages[:start])) if start < len(messages) else None
         if parent is None:
             if len(prompt := self._codec.prompt(chat)) > limits.prompt:
                 raise too_long(limits.prompt, str(len(prompt)))
-            return prompt, None, [], False
+            return _Place(prompt, None, [], continues=False)
         prompt, tokens = parent.call.prompt, parent.trajectory.response.tokens.tolist()
         observation = self._codec.observation(chat, start, tokens[-1])
         context = prompt + tokens + observation
         room = limits.response - len(tokens) - len(observation)
-        if room < min(wanted, -(-limits.response // 4)) and len(context) <= limits.prompt:  # a new sequence has more
-            return context, None, [], True
+        if room < min(wanted, LEAST_ROOM * limits.response) and len(context) <= limits.prompt:
+            return _Place(context, None, [], continues=True)
         if room < 1:
             raise too_long(len(prompt) + limits.response, str(len(context)))
-        return prompt, parent, observation, True
+        return _Place(prompt, parent, observation, continues=True)
 
     def _report(self, exchange: Exchange, choice: int, tokens: np.ndarray) -> None:
         reply = self.pending[exchange][choice]

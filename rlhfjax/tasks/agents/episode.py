@@ -14,7 +14,7 @@ from rlhfjax.tasks.agents.client import Client, Reply
 from rlhfjax.tasks.agents.server import Endpoint, Exchange
 from rlhfjax.tasks.agents.wire import ApiError, ChatRequest
 from rlhfjax.tasks.episodes import as_reward
-from rlhfjax.tasks.options import EpisodeOptions
+from rlhfjax.tasks.options import TaskOptions
 from rlhfjax.tasks.workers import Worker
 from rlhfjax.user_code import event_loop
 from rlhfjax.user_code.credentials import HIDDEN, redacted
@@ -31,7 +31,7 @@ class AgentEpisode:
         agent: Callable[[str, str], Any],
         client: Client,
         endpoint: Endpoint,
-        options: EpisodeOptions,
+        options: TaskOptions,
         check: Callable[[ChatRequest], None],
         record: Record,
     ) -> None:
@@ -110,7 +110,11 @@ class AgentEpisode:
     def _returned(self, value: Any, error: BaseException | None) -> None:
         if error is not None:
             return self.end(f"--agent raised {error_and_place(error)}")
-        self.end("" if self.client.replies else "--agent made no call, or had none answered")
+        if not self.client.replies:
+            self.end("--agent made no call, or had none answered")
+        self.end(
+            "--agent returned None, and there is no --reward" if value is None and not self._options.reward else ""
+        )
         if value is not None:
             value = value.replace(self._key, HIDDEN) if isinstance(value, str) else value
             self.reward = as_reward("--agent: the function", value)

@@ -15,10 +15,9 @@ def as_sequences(replies: list[Reply]) -> list[Trajectory]:
         own = slice(reply.start, len(reply.trajectory.response.tokens))
         holder = next((x for x in sequences if _holds(x, reply.trajectory, own)), None)
         if holder is None:
-            response = reply.trajectory.response
-            sequences.append(
-                holder := reply.trajectory._replace(response=response._replace(mask=response.mask & False))
-            )
+            untrained = reply.trajectory.response._replace(mask=np.zeros(own.stop, bool))
+            holder = reply.trajectory._replace(response=untrained)
+            sequences.append(holder)
         holder.response.mask[own] = True
     return sequences
 

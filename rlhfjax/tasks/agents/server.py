@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import resource
 import secrets
 import socket
 import threading
@@ -79,8 +80,15 @@ class Endpoint:
         self.base_url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
         routes = [Route("/v1/models", self._models), Route("/v1/chat/completions", self._chat, methods=["POST"])]
         app = Starlette(routes=routes, exception_handlers={ApiError: _refusal, HTTPException: _refusal})
-        # A client that finds its idle connection closed may send the same request twice.
-        options: Any = {"lifespan": "off", "ws": "none", "timeout_keep_alive": 3600, "timeout_graceful_shutdown": 1}
+        # Agents seldom close their clients, whose idle connections would use up the process's files.
+        options: Any = {
+            "lifespan": "off",
+            "ws": "none",
+            "headers": [("connection", "close")],
+            "timeout_graceful_shutdown": 1,
+        }
+        with suppress(ValueError, OSError):  # each waiting call takes two
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._server = uvicorn.Server(
             uvicorn.Config(app, log_config=None, log_level="critical", backlog=4096, **options)
         )
@@ -91,7 +99,7 @@ class Endpoint:
 
     def admit(self, key: str | None, inbox: Inbox) -> None:
         """The requests that bear this key go to that inbox. With None, any request from this machine does."""
-        self._inboxes[(key and _digest(key)) or None] = inbox
+        self._inboxes[None if key is None else _digest(key)] = inbox
 
     def revoke(self, key: str) -> None:
         self._inboxes.pop(_digest(key), None)

@@ -70,7 +70,7 @@ class Service:
 
     def _ask(self, exchange: Exchange) -> list[Call]:
         seed = secrets.randbits(32) if exchange.request.seed is None else exchange.request.seed % 2**32
-        client = Client(self._codec, self._limits, np.asarray(jax.random.PRNGKey(np.uint32(seed))))
+        client = Client(self._codec, self._limits, np.asarray(jax.random.PRNGKey(np.uint32(seed))), streams=True)
         try:
             replies = client.ask(exchange)
         except ApiError as error:

@@ -37,6 +37,7 @@ from rlhfjax.tasks.options import TaskOptions
 from rlhfjax.tasks.task import PromptBatch, Task
 from rlhfjax.tasks.text import TokenIds, as_sampled
 from rlhfjax.user_code import CODE_SUFFIX, code_digest, import_function
+from rlhfjax.user_code.credentials import HIDDEN, redacted
 
 MODEL_NAME = "policy"
 NARROWEST_TRAINED = 128
@@ -76,10 +77,8 @@ class AgentAttempt(Attempt):
     def load(self, saved: list[Any]) -> None:
         sequences, self.replies, outcome = saved
         if sequences:
-            (self.trajectory, *self.forks), self.outcome = (
-                map(Trajectory.from_saved, sequences),
-                Outcome(**json.loads(outcome)),
-            )
+            self.trajectory, *self.forks = map(Trajectory.from_saved, sequences)
+            self.outcome = Outcome(**json.loads(outcome))
 
     def after_round(self, blank: Trajectory) -> None:
         assert self.episode is not None
@@ -120,7 +119,7 @@ class AgentTask(Task):
         super().__init__(options, model, devices)
         source: Any = options.agent
         self._agent = import_function("--agent", source) if isinstance(source, str) else source
-        self._chats = ChatCodec(model, self._renderer, model.network.max_positions)
+        self._chats = ChatCodec(model, self._renderer, model.network.max_positions, self._redacted)
         self._endpoint: Endpoint | None = None
         self._running: set[AgentEpisode] = set()
         self._told: set[str] = set()
@@ -218,6 +217,11 @@ class AgentTask(Task):
                 self._tell_once(
                     name, f"The agent asks for {name} {value}, and is sampled with {rule}, as the run says."
                 )
+
+    def _redacted(self, text: str) -> str:
+        if (safe := redacted(text)) != text:
+            self._tell_once("redacted", f"A message of the agent holds a credential. The model reads {HIDDEN} for it.")
+        return safe
 
     def _tell_once(self, kind: str, text: str) -> None:
         if kind not in self._told:

@@ -88,7 +88,7 @@ def read_request(body: bytes) -> ChatRequest:
         request = ChatRequest.model_validate({name: value for name, value in fields.items() if value is not None})
         _TOOLS.validate_python(request.tools)
     except ValidationError as error:
-        place = [*["tools"] * error.title.startswith("list"), *map(str, error.errors()[0]["loc"])]
+        place = (["tools"] if error.title.startswith("list") else []) + list(map(str, error.errors()[0]["loc"]))
         message = f"{'.'.join(place) or 'The body'}: {error.errors()[0]['msg']}."
         raise ApiError(400, message, "invalid_value", place[0] if place else None) from None
     for name, value in (request.model_extra or {}).items():
@@ -139,7 +139,9 @@ class Writer:
         for i, x in enumerate(event.choices):
             rest = {"index": i, "delta": self._unsent(i, x.message), "finish_reason": None}
             chunks += [self._chunk(rest, **self._prompt(event)), self._chunk(self._ending(i, x) | {"delta": {}})]
-        return chunks + [self._chunk(usage=_usage(event))] * self._request.stream_options.get("include_usage", False)
+        if self._request.stream_options.get("include_usage"):
+            chunks.append(self._chunk(usage=_usage(event)))
+        return chunks
 
     def _unsent(self, index: int, message: Message) -> Json:
         sent, delta = self._sent.setdefault(index, {}), Json()
