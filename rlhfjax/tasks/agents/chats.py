@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from rlhfjax.data.reading.messages import Message, Messages, characters, read_messages
 from rlhfjax.data.reading.tools import MalformedError
-from rlhfjax.data.tokenizing.dialect import ANSWER, ASKED, TOOL
+from rlhfjax.data.tokenizing.dialect import ANSWER, ASKED, TEMPLATE_ERRORS, TOOL
 from rlhfjax.data.tokenizing.observations import MOST_CHARACTERS_PER_TOKEN, ObservationEncoder
 from rlhfjax.data.tokenizing.reasoning import THINK
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.data.tokenizing.tokens import markers
 from rlhfjax.data.tokenizing.tool_calls import CallParser
-from rlhfjax.errors import UserError, require
+from rlhfjax.errors import require
 from rlhfjax.hub import Pretrained
 from rlhfjax.sampling import Trajectory
 from rlhfjax.tasks.agents.wire import ApiError, ChatRequest, Choice, Json, too_long
@@ -57,7 +57,7 @@ def refusing(param: str) -> Iterator[None]:
         yield
     except MalformedError as error:
         raise ApiError(400, f"{param} {error}", "invalid_value", param) from None
-    except UserError as error:
+    except (*TEMPLATE_ERRORS, RecursionError) as error:
         raise ApiError(400, str(error), "invalid_value", param) from None
 
 
@@ -119,9 +119,10 @@ class ChatCodec:
         """As much as no later token can change. Any text may still prove to be a call."""
         context, turn = self._split(chat, context, sampled)
         held = HELD_BACK + max(map(len, chat.request.stops), default=0)
-        message = self._message(context, self._text(chat, context, turn)[:-held])
-        is_open = chat.request.tools or THINK.open.startswith(message["content"].lstrip())
-        return message | {"content": ""} if is_open or message["content"] in THINK.close else message
+        message = self._message(context, self._text(chat, context, turn))
+        if "reasoning_content" in message and len(message["content"]) <= held:
+            message["reasoning_content"] = message["reasoning_content"][:-held].rstrip()
+        return message | {"content": "" if chat.request.tools else message["content"][:-held].rstrip()}
 
     def _split(self, chat: Chat, context: list[int], sampled: list[int]) -> tuple[list[int], list[int]]:
         end = len(context) - len(chat.opening)

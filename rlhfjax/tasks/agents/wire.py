@@ -61,7 +61,7 @@ class ChatRequest(BaseModel):
     top_logprobs: int = Field(0, ge=0, le=20)
     return_token_ids: bool = False
     stream: bool = False
-    stream_options: ChatCompletionStreamOptionsParam = Field({})
+    stream_options: ChatCompletionStreamOptionsParam = Field(default_factory=ChatCompletionStreamOptionsParam)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, gt=0, le=1)
     top_k: int | None = Field(None, ge=-1)
@@ -74,7 +74,11 @@ class ChatRequest(BaseModel):
     @property
     def sampling(self) -> Json:
         """Those of the sampler's settings that it gives."""
-        given = {"temperature": self.temperature, "top_p": self.top_p, "top_k": self.top_k and max(self.top_k, 0)}
+        given = {
+            "temperature": self.temperature and round(self.temperature, 6),
+            "top_p": self.top_p,
+            "top_k": self.top_k and max(self.top_k, 0),
+        }
         return {name: value for name, value in given.items() if value is not None}
 
 
@@ -138,13 +142,12 @@ class Writer:
         return chunks + [self._chunk(usage=_usage(event))] * self._request.stream_options.get("include_usage", False)
 
     def _unsent(self, index: int, message: Message) -> Json:
-        sent, delta = self._sent.get(index, {}), {}
+        sent, delta = self._sent.setdefault(index, {}), Json()
         for name, value in _message(message).items():
             if name == "tool_calls":
                 delta[name] = [call | {"index": i} for i, call in enumerate(value)]
-            elif rest := (value or "").removeprefix(sent.get(name) or ""):
-                delta[name] = rest
-        self._sent[index] = _message(message)
+            elif rest := (value or "")[len(sent.get(name, "")) :]:
+                delta[name], sent[name] = rest, value
         return delta
 
     def _chunk(self, *choices: Json, **others: Any) -> Json:
