@@ -47,11 +47,16 @@ class Source:
             self.config.model_type in ARCHITECTURES,  # transformers reads a Mistral with layer_types as a Ministral
             f"{self.base.name} is a {self.config.model_type} model, which is not supported, by its layer_types.",
         )
+        quantization = stored.get("quantization_config") or {}
+        is_mxfp4 = model_type == "gpt_oss" and quantization.get("quant_method") == "mxfp4"
         require(
-            not stored.get("quantization_config"),
-            f"{self.base.name} has a quantization_config, and quantised checkpoints are not supported. Name the "
-            "original model (for an adapter, in base_model_name_or_path), and pass --quantize.",
+            is_mxfp4 or not quantization,
+            f"{self.base.name} has a quantization_config, and quantised checkpoints are not supported, but for gpt-oss "
+            "in MXFP4. Name the original model (for an adapter, in base_model_name_or_path), and pass --quantize.",
         )
+        if is_mxfp4:  # it is unpacked as it is read, and so are its exports
+            del self.config.quantization_config, stored["quantization_config"]
+            self.config.dtype = self.config.dtype or "bfloat16"
         if stored.get("tie_word_embeddings") is False:  # T5's config class overwrites it
             self.config.tie_word_embeddings = False
         self.architecture, self.original_config = architecture_of(self.config), copy.deepcopy(self.config)
@@ -66,7 +71,8 @@ class Source:
     @property
     def stored_dtype(self) -> Any:
         """As the config has it."""
-        return jnp.dtype(str(self.config.dtype or "float32").removeprefix("torch."))
+        dtype = self.config.dtype or self.config.get_text_config().dtype or "float32"
+        return jnp.dtype(str(dtype).removeprefix("torch."))
 
     @cached_property
     def weights(self) -> WeightReader:
@@ -90,6 +96,7 @@ class Source:
             "eos_token_id", getattr(self.config, "eos_token_id", None) or getattr(text, "eos_token_id", None)
         )
         ids = [tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
+        ids += [tokenizer.get_added_vocab().get(token) for token in self.architecture.stop_tokens]
         return tuple(dict.fromkeys(x for x in ids if x is not None and x < text.vocab_size))
 
     def tokenizer(self, **options: Any) -> Any:
