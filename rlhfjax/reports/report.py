@@ -47,7 +47,7 @@ def _read_run(run: str | Path) -> dict[str, Any]:
 
 def _time_left(lines: Lines, total_steps: int) -> str | None:
     """At the pace of the latest steps. The first compiles, so it alone tells nothing."""
-    seconds = [line["step_seconds"] for line in lines[1:][-10:]]
+    seconds = [line["step_seconds"] for line in lines[1:][-10:] if "step_seconds" in line]
     return duration((total_steps - len(lines)) * median(seconds)) if seconds and total_steps > len(lines) else None
 
 

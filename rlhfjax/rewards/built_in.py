@@ -169,7 +169,10 @@ def built_in_reward(source: str, columns: Iterable[str]) -> BuiltInReward:
             raise UserError(f"--reward {source} is not a regular expression: {error}.") from error
         return BuiltInReward(name, lambda response, _: float(bool(pattern.search(response))))
 
-    require(name != "math" or find_spec("math_verify"), '--reward math needs math-verify: pip install "rlhfjax[math]".')
+    require(
+        name != "math" or find_spec("math_verify"),
+        '--reward math needs math-verify. Install rlhfjax with its "math" extra.',
+    )
     return BuiltInReward(name, math_match if name == "math" else exact_match, _answer_column(source, columns))
 
 

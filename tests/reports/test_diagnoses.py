@@ -160,7 +160,7 @@ def test_the_report_overlays_runs_shades_tokens_and_keeps_text_as_text(run_ppo, 
     page, tags, parser = (tmp_path / "both.html").read_text(), [], HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append(tag)
     parser.feed(page)
-    assert tags.count("svg") == 8
+    assert tags.count("svg") == 9
     assert not {"script", "link", "img"} & set(tags)
     assert all(
         text in page for text in ("&lt;script&gt;", "&lt;b&gt;", "<th>seed</th>", charts.COLOURS[1], "rgb(230 130 0")

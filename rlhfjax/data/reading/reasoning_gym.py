@@ -26,7 +26,7 @@ def gym_rows(source: str, splits: tuple[str, ...]) -> Iterator[dict[str, Any]]:
 
 
 def require_gym(what: str) -> None:
-    require(find_spec("reasoning_gym"), f'{what} needs Reasoning Gym: pip install "rlhfjax[reasoning-gym]".')
+    require(find_spec("reasoning_gym"), f'{what} needs Reasoning Gym. Install rlhfjax with its "reasoning-gym" extra.')
 
 
 @cache

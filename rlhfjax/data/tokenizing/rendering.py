@@ -31,7 +31,7 @@ class Renderer:
     ) -> None:
         self._chat = chat
         self._tokenizer, self._options, self._templates = tokenizer, options or {}, Templates(tokenizer)
-        if template_file is not None and re.search(r"\{[{%]", template_file):  # as recipe files give it
+        if template_file is not None and re.search(r"\{[{%]", str(template_file)):  # as recipe files give it
             tokenizer.chat_template = template_file
         elif template_file is not None:
             try:

@@ -6,5 +6,5 @@ from rlhfjax.errors import require
 
 require(
     all(map(find_spec, ("openai", "starlette", "uvicorn"))),
-    'The endpoint needs openai, starlette and uvicorn: pip install "rlhfjax[agents]".',
+    'The endpoint needs openai, starlette and uvicorn. Install rlhfjax with its "agents" extra.',
 )
