@@ -63,7 +63,7 @@ def by_chunks(steps: Steps, states: jax.Array, chunks: Chunks) -> tuple[jax.Arra
     inherited, carried = jnp.split(jnp.where(continues, jnp.exp(decayed), 0), [size], -2)
     solved = _inverse(jnp.tril(write * between * (keys @ keys.mT), -1)) * write.mT
 
-    def next_chunk(states: jax.Array, own: Any) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def next_chunk(states: jax.Array, own: Any) -> tuple[jax.Array, Any]:
         fresh, recalling, writing, carried = own
         corrections, apart = fresh - recalling @ states, jnp.split(states, count, -2)
         kept = [sum(carried[..., new, old, None, None] * x for old, x in enumerate(apart)) for new in range(count)]
