@@ -31,7 +31,7 @@ class Renderer:
     ) -> None:
         self._chat = chat
         self._tokenizer, self._options, self._templates = tokenizer, options or {}, Templates(tokenizer)
-        if template_file is not None and re.search(r"\{[{%]", template_file):  # as recipe files give it
+        if template_file is not None and re.search(r"\{[{%]", str(template_file)):  # as recipe files give it
             tokenizer.chat_template = template_file
         elif template_file is not None:
             try:
@@ -100,6 +100,10 @@ class Renderer:
         if notes is not None:
             notes |= omissions(template, history, text, True) | ({"with a prefilled reply"} if is_prefilled else set())
         return text
+
+    def next_turn(self, where: str, messages: Messages, options: Options) -> str:
+        """As `prompt`, but a last message of the assistant is a whole turn, and a new one begins."""
+        return self._template(where, options).render(messages, True)
 
     def conversation(
         self, where: str, messages: Messages, options: Options | None = None, notes: set[str] | None = None
