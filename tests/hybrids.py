@@ -36,11 +36,11 @@ def random_model(family, dtype="float32", **changes):
     return config, architecture.policy(ours, (EOS,)), params
 
 
-def save_random_model(folder, family):
+def save_random_model(folder, family, tokenizer=None):
     from rlhfjax.hub import Pretrained, export_model
 
-    config, policy, params = random_model(family)
-    export_model(folder, Pretrained(policy, tiny_tokenizer(), config), params)
+    config, policy, params = random_model(family, **({"vocab_size": len(tokenizer)} if tokenizer else {}))
+    export_model(folder, Pretrained(policy, tokenizer or tiny_tokenizer(), config), params)
     return folder
 
 

@@ -1,5 +1,7 @@
 """Runs with the same algorithm, optimiser and architectures share their traced and compiled steps."""
 
+import dataclasses
+
 import pytest
 
 from rlhfjax.core.sections import section
@@ -18,7 +20,7 @@ def _program_key(job, s):
     layout = s.mesh, s.debug, job.devices.count, job.devices.mesh and job.devices.mesh.devices
     return repr(
         (
-            section(s, config),
+            [getattr(s, field.name) for field in dataclasses.fields(config)],
             section(s, ModelOptions),
             vars(s).get("dynamic_sampling"),
             getattr(s, "correction", None),

@@ -65,7 +65,7 @@ class Overlap:
         while orders := [x for x in self._under_way if x.phase == "sampling" or (may_score and x.weights)]:
             is_ready = on_all_hosts(update.is_ready())
             ready_at = ready_at or (time.perf_counter() if is_ready else None)
-            if not self._turn(watch, waits=not is_ready, polls=True, among=orders) and is_ready:
+            if not self._turn(watch, waits=not is_ready, among=orders) and is_ready:
                 break
         return time.perf_counter() - ready_at if ready_at else 0.0
 
@@ -78,7 +78,7 @@ class Overlap:
         for steps in self._under_way.values():
             steps.close()
 
-    def _turn(self, watch: Stopwatch, waits: bool, polls: bool = False, among: list[Order] | None = None) -> bool:
+    def _turn(self, watch: Stopwatch, waits: bool, among: list[Order] | None = None) -> bool:
         """The earliest order that can do something does. Returns whether any could."""
         orders, awaited = among or [*self._under_way], list[Future[Any]]()
         for order in orders:
@@ -89,7 +89,7 @@ class Overlap:
             awaited += futures
         if waits and orders:
             began, phase = time.perf_counter(), orders[0].phase
-            wait_for_any(awaited, polls)
+            wait_for_any(awaited)
             self.tool_seconds += (time.perf_counter() - began) * (phase == "sampling")
             watch.lap(phase)
         return False

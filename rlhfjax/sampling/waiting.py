@@ -4,7 +4,6 @@ from collections.abc import Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
 from rlhfjax.parallel.hosts import all_gather_hosts
@@ -13,7 +12,7 @@ Result = TypeVar("Result")
 Steps = Generator[list[Future[Any]] | None, None, Result]
 """It yields None when it has done something. When no host can do anything, it yields what this one waits for."""
 POLLING_SECONDS = 0.05
-"""All hosts run each program together, so one that waits must not keep the others for long."""
+"""A wait is short: it keeps the other hosts, and Python leaves a signal that comes as it begins until it ends."""
 
 
 def on_all_hosts(holds: bool) -> bool:
@@ -25,8 +24,8 @@ def until_done(futures: list[Future[Any]]) -> Steps[None]:
         yield [future for future in futures if not future.done()]
 
 
-def wait_for_any(futures: Iterable[Future[Any]], polls: bool = False) -> None:
-    wait(futures, POLLING_SECONDS if polls or jax.process_count() > 1 else None, FIRST_COMPLETED)
+def wait_for_any(futures: Iterable[Future[Any]]) -> None:
+    wait(futures, POLLING_SECONDS, FIRST_COMPLETED)
 
 
 def to_the_end(steps: Steps[Result]) -> Result:

@@ -32,8 +32,8 @@ def deferred_interrupt() -> Iterator[threading.Event]:
         _stand_in_for_default()
 
     def defer(number: int, _: Any) -> None:
+        restore()  # first, or a second signal that follows the event would be deferred too
         interrupted.set()
-        restore()
         acknowledge(number)
 
     with _acknowledging() as acknowledge:
@@ -68,8 +68,9 @@ def _stand_in_for_default() -> None:
 
 def _clean_up_and_end(number: int, _: Any) -> None:
     signal.signal(number, signal.SIG_DFL)
+    cleanups, _cleanups[:] = [*_cleanups], []  # one may leave the context of another
     try:
-        for clean_up in _cleanups:
+        for clean_up in cleanups:
             clean_up()
     finally:
         signal.raise_signal(number)

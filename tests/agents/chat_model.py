@@ -55,6 +55,6 @@ def save_chat_model(folder):
     ours = llama.config(config)
     params = jax.jit(llama.init, static_argnums=1)(jax.random.key(0), ours)
     export_model(folder / "random", Pretrained(llama.policy(ours, (0,)), tokenizer, config), params)
-    options = {"steps": 150, "batch_size": 8, "learning_rate": 0.01, "schedule": "linear", "checkpoint_every": 1000}
+    options = {"steps": 500, "batch_size": 8, "learning_rate": 0.01, "schedule": "linear", "checkpoint_every": 1000}
     training.train_sft(training.SFTSettings(model=folder / "random", data=[*lessons()], out=folder / "sft", **options))
     return folder / "sft/model"
