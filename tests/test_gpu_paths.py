@@ -70,7 +70,8 @@ def test_a_family_samples_as_on_the_cpu(family, storage, tiny_family, monkeypatc
 def test_a_step_in_bfloat16_has_the_gradient_of_float32_on_the_cpu(layout, lora, monkeypatch):
     settings = rl.GRPOConfig(max_new_tokens=12, group_size=4, microbatch_size=4, stop_tokens=tuple(range(200)))
     params, scores = weights(), np.arange(16.0) % 3
-    given = (trained_adapter(params), params) if lora else (params,)
+    # At this width a larger adapter saturates attention, and bfloat16 then loses the gradient on any path.
+    given = (trained_adapter(params, deviation=0.05), params) if lora else (params,)
     monkeypatch.setattr(scoring, "LONGEST_CHUNK", 8)
     monkeypatch.setattr(scoring, "LOGITS_PER_CHUNK", 1100)
     with monkeypatch.context() as patch:

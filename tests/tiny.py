@@ -127,11 +127,11 @@ def make_encoder(command, tokenizer, max_length, template, unpair):
     return batches.make_encoder(RECIPES[command], settings, tokenizer, renderer, max_length)
 
 
-def trained_adapter(params, rank=2):
+def trained_adapter(params, rank=2, deviation=0.3):
     """`params` under an adapter that is far from 0."""
     random = np.random.default_rng(0)
     shapes = jax.eval_shape(lambda: init_lora(jax.random.key(0), params, rank))
-    return overlay(params, jax.tree.map(lambda x: random.normal(0, 0.3, x.shape).astype(np.float32), shapes))
+    return overlay(params, jax.tree.map(lambda x: random.normal(0, deviation, x.shape).astype(np.float32), shapes))
 
 
 def save_tiny_judge(folder):

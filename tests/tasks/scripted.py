@@ -9,6 +9,7 @@ from rlhfjax.data.reading.columns import DataOptions
 from rlhfjax.data.tokenizing.table import prepare
 from rlhfjax.sampling.settings import Sampling
 from rlhfjax.sampling.trajectories import Trajectory
+from rlhfjax.sampling.waiting import until_done
 from rlhfjax.tasks.options import TaskOptions
 from rlhfjax.tasks.task import Task
 from tests.tasks.chat import chat_tokenizer
@@ -39,6 +40,7 @@ class Script:
             for row in going_on:
                 tokens[row] += [*TOKENIZER.encode(next(replies[row])), 0]
             answers = {row: requests[row].responder.end_turn(list(tokens[row])) for row in going_on}
+            yield from until_done([*answers.values()])
             observations = {row: requests[row].responder.observe(x.result()) for row, x in answers.items()}
             going_on = [row for row, observation in observations.items() if observation]
             for row in going_on:
