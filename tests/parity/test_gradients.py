@@ -22,7 +22,13 @@ PACKED = SharedBudget(270, 0)
 
 @pytest.mark.parametrize(
     ("name", "budget"),
-    [("qwen3.5", None), ("qwen3.5 moe with vision", PACKED), ("gpt-oss", None), ("gpt-oss", PACKED)],
+    [
+        ("qwen3.5", None),
+        ("qwen3.5 moe with vision", PACKED),
+        ("qwen3 next", PACKED),
+        ("gpt-oss", None),
+        ("gpt-oss", PACKED),
+    ],
     ids=lambda x: x if isinstance(x, str) else "packed" if x else "padded",
 )
 def test_a_batch_with_padding_on_both_sides_has_the_gradient_of_its_rows_alone(name, budget, tmp_path):

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 
 from rlhfjax.parallel.sharding import platform
 
-SMALLEST_TILE, LARGEST_TILE = {"cpu": 4, "tpu": 32, "gpu": 32}, 256
+TILE_BOUNDS = {"cpu": (4, 256), "tpu": (32, 256), "gpu": (32, 2048)}
+"""A GPU waits for the host before each tile, and could have multiplied hundreds of rows in that time."""
 
 
 def tile_size(rows_per_expert: float) -> int:
     """The rows of one product. An expert's last tile is partly wasted, and each of its tiles reads its matrix."""
-    return min(max(1 << int(rows_per_expert).bit_length(), SMALLEST_TILE[platform()]), LARGEST_TILE)
+    smallest, largest = TILE_BOUNDS[platform()]
+    return min(max(1 << int(rows_per_expert).bit_length(), smallest), largest)
 
 
 def grouped_product(x: jax.Array, matrices: jax.Array, sizes: jax.Array, tile: int) -> jax.Array:
