@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 from functools import cache, partial
+from pathlib import Path
 
 import jax
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from rlhfjax.cli import allocator
 from rlhfjax.cli.threads import add_threads_for_cpu_devices
-from tests.shared_programs import own_programs, shared_programs  # noqa: F401
+from tests.shared_programs import forget_programs, own_programs, shared_programs  # noqa: F401
 
 LONGEST_FIRST = (
     "runs",
@@ -25,6 +26,8 @@ LONGEST_FIRST = (
     "core",
 )
 MOST_CACHED_BYTES = 2**30
+MEMORY_MAPS = Path("/proc/self/maps")
+MOST_MEMORY_MAPS = 45_000  # Linux allows 65,530, and XLA crashes at the next one
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -63,6 +66,9 @@ def collect_garbage_once():
     """What outlives a file is in JAX's caches, which no later collection needs to walk again."""
     gc.freeze()
     yield
+    if MEMORY_MAPS.exists() and MEMORY_MAPS.read_bytes().count(b"\n") > MOST_MEMORY_MAPS:
+        forget_programs()  # each of their kernels has maps of its own
+        gc.unfreeze()
     gc.collect()
     gc.freeze()
 

@@ -2,11 +2,18 @@
 
 import dataclasses
 
+import jax
 import pytest
 
 from rlhfjax.core.sections import section
 
 _algorithms, _samplers = {}, {}
+
+
+def forget_programs():
+    _algorithms.clear()
+    _samplers.clear()
+    jax.clear_caches()
 
 
 def _program_key(job, s):
