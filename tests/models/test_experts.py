@@ -1,5 +1,7 @@
 """The dispatch to experts against a loop over tokens, and the cache and sections of layers that differ."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -57,6 +59,18 @@ def test_no_token_is_dropped_even_if_all_choose_one_devices_experts(layout, plat
     ours, plain = results(dispatched, layout), results(token_by_token)
     for chosen in (RANDOM.random((32, 4)).argsort()[:, :2], np.tile([3, 2], (32, 1))):
         jax.tree.map(lambda x, y: assert_allclose(x, y, atol=2e-4), ours(chosen), plain(chosen))
+
+
+def test_bfloat16_on_both_axes_that_share_experts():
+    def loss(function, x):
+        return (
+            function(jax.tree.map(jnp.asarray, WEIGHTS), x, GATES, np.tile([3, 0], (32, 1))).astype(jnp.float32).sum()
+        )
+
+    mesh, x = make_mesh("expert=2,tensor=2"), X.astype(jnp.bfloat16)
+    ours = jit_on(jax.grad(partial(loss, dispatched)), mesh, out_shardings=jax.NamedSharding(mesh, jax.P()))(x)
+    plain = jax.grad(partial(loss, token_by_token))(x.astype(np.float32))
+    assert np.linalg.norm(ours.astype(np.float32) - plain) < 0.03 * np.linalg.norm(plain)
 
 
 @pytest.mark.parametrize("experts", [4, 32])

@@ -61,11 +61,13 @@ def mixture(experts: Experts, weights: Params, x: jax.Array, choices: Choices) -
     if not experts.is_decoding:  # narrowed first, so that fewer bytes travel
         weights = whole(jax.tree.map_with_path(partial(_narrowed, x.dtype), weights))
     tokens, devices = (x, choices.experts, choices.gates), expert_size()
+    # XLA aborts on a CPU at a bfloat16 sum over devices, if the tensor axis is left to the compiler.
+    in_transit = jnp.float32 if platform() == "cpu" else x.dtype
     if devices > 1:
-        x, chosen, gates = jax.lax.all_gather(tokens, "expert", tiled=True)
+        everyones, chosen, gates = jax.lax.all_gather((x.astype(in_transit), *tokens[1:]), "expert", tiled=True)
         own = experts.number // devices
         first = jax.lax.axis_index("expert") * own
-        tokens = x, chosen - first, gates
+        tokens = everyones.astype(x.dtype), chosen - first, gates
         weights = jax.tree.map_with_path(
             lambda path, y: jax.lax.dynamic_slice_in_dim(y, first, own) if path[1].key == "bias" else y, weights
         )
@@ -74,7 +76,9 @@ def mixture(experts: Experts, weights: Params, x: jax.Array, choices: Choices) -
         mixed = on_own(weights, *tokens)
     else:
         mixed = _over_tensor_axis(on_own, experts.number // devices, weights, *tokens)
-    return mixed if devices == 1 else jax.lax.psum_scatter(mixed, "expert", tiled=True)
+    if devices > 1:
+        mixed = jax.lax.psum_scatter(mixed.astype(in_transit), "expert", tiled=True).astype(x.dtype)
+    return mixed
 
 
 def _narrowed(dtype: Any, path: Any, x: jax.Array) -> jax.Array:
