@@ -67,8 +67,11 @@ class Layout(struct.PyTreeNode):
             return self.mask.ravel().astype(int)
         return jnp.zeros_like(self.packing.ends).at[self.packing.entries].add(self.mask.ravel(), mode="drop")
 
-    def select(self, flat: jax.Array, token_indices: jax.Array, missing: float = jnp.nan) -> jax.Array:
-        """The entries at `token_indices`. Padding reads as some other entry, and one past the budget as `missing`."""
+    def select(self, flat: jax.Array, token_indices: jax.Array, missing: int | None = None) -> jax.Array:
+        """The entries at `token_indices`. Padding reads as some other entry.
+
+        One past the budget reads as `missing`, which for floats is NaN by default.
+        """
         if self.packing is None:
             return flat[token_indices]
         return flat.at[self.packing.entries[token_indices]].get(mode="fill", fill_value=missing)
