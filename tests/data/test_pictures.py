@@ -1,5 +1,7 @@
 """A row whose text is about a picture is refused, since the model would be trained without it."""
 
+from base64 import b64encode
+
 import pytest
 
 from rlhfjax.errors import UserError
@@ -16,6 +18,9 @@ from tests.data.chats import TEXT_ONLY, Prepared, bot, user
         ({"prompt": "<image>Q", "completion": "A", "images": [{"bytes": b"hi", "path": None}]}, "images"),
         ({"prompt": "Q", "completion": "A", "Image": "cats/1.JPG"}, "Image"),
         ({"prompt": "Q", "completion": "A", "video": ["cat.mp4"]}, "video"),
+        ({"prompt": "Q", "completion": "A", "image_url": "https://example.com/cats/1"}, "image_url"),
+        ({"prompt": "Q", "completion": "A", "image": b64encode(b"\x89PNG\r\n\x1a\n\0").decode()}, "image"),
+        ({"prompt": "Q", "completion": "A", "image": b64encode(b"\xff\xd8\xff\xe0").decode()}, "image"),
     ],
 )
 def test_a_picture_is_refused_by_name(command, row, name):

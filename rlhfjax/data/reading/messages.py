@@ -44,7 +44,9 @@ _ITEM_ROLES = {"function_call": "call", "function_call_output": "tool", "reasoni
 _CALL_TEXT = re.compile(r"(\s*<think>.*?</think>\s*)?(.*)", re.DOTALL)
 _PICTURE_KEYS = {"image", "images", "image_url", "image_path", "video", "videos"}
 _PICTURE = re.compile(
-    r"\Adata:(?:image|video)/|\.(?:png|jpe?g|gif|webp|bmp|tiff?|mp4|webm|mov)(?:\?|\Z)", re.IGNORECASE
+    r"\A(?:data:(?:image|video)/|https?://)|\.(?:png|jpe?g|gif|webp|bmp|tiff?|mp4|webm|mov)(?:\?|\Z)"
+    r"|\A(?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)",  # how PNG, JPEG, GIF and WebP start in base64
+    re.IGNORECASE,
 )
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
