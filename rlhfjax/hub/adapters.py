@@ -156,10 +156,14 @@ def adapter_files(
     """By name, with the config last. PEFT scales by `alpha` / rank, so that is taken out of the weights."""
     tensors: dict[str, Any] = {}
     adapted, heads, rank, weights = set(), set(), 0, flatten_dict(adapter_of(params))
-    of_experts = (
-        architecture.module_names(path, x.shape)[0] for path, x in weights.items() if path[1] in EXPERT_MODULES
-    )
-    parameters = sorted({name[name.rindex("mlp.") :] for name in of_experts})
+    of_experts = {
+        name
+        for path, x in weights.items()
+        if path[1] in EXPERT_MODULES
+        for name in architecture.module_names(path, x.shape)
+    }
+    # With whole names, PEFT refuses a base of another class. With short ones it would load no weight, and go on.
+    parameters = sorted(of_experts if architecture.has_other_towers else {x[x.rindex("mlp.") :] for x in of_experts})
     for path, weight in weights.items():
         modules, weight = architecture.module_names(path, weight.shape), np.asarray(weight)
         if path[0] in HEAD_MODULES:

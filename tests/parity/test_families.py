@@ -163,6 +163,14 @@ def test_each_family_in_and_out_with_and_without_an_adapter(name, tmp_path):
     assert merged.generate(torch.tensor([[5]]), max_new_tokens=2).shape[0] == 1
 
 
+def test_peft_does_not_pass_over_an_adapter_when_its_base_has_another_class(tmp_path):
+    save_random(hf.AutoModelForImageTextToText, *FAMILIES["qwen3.5 moe with vision"], tmp_path / "base")
+    model, params = load_policy(tmp_path / "base")
+    export_adapter(tmp_path / "adapter", model, trained_adapter(params))
+    with pytest.raises(ValueError, match="target"):
+        peft.PeftModel.from_pretrained(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base"), tmp_path / "adapter")
+
+
 @pytest.mark.parametrize("name", ["qwen2", "mixtral"])
 def test_a_quantised_base_is_merged_as_it_was_dequantised(name, tmp_path):
     save_random(hf.AutoModelForCausalLM, *FAMILIES[name], tmp_path / "base")
