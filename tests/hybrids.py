@@ -60,9 +60,11 @@ def pack_in_mxfp4(folder):
 
 
 # The habits of gpt-oss's template: reasoning comes from `thinking`, and stays only until a final answer follows.
+# A tool needs a description, a call has at most one text before it, and only the first system message is written.
 HARMONY = (
-    "{% for tool in tools or () %}<|start|>developer<|message|>{{ tool.function.name }}<|end|>{% endfor %}"
-    "{% set state = namespace(tool='') %}{% for m in messages %}"
+    "{% for tool in tools or () %}<|start|>developer<|message|>{{ tool.function.name + tool.function.description }}"
+    "<|end|>{% endfor %}{% set state = namespace(tool='') %}{% for m in messages %}"
+    "{% if m.thinking and m.content and m.tool_calls %}{{ raise_exception('One text only.') }}{% endif %}"
     "{% set later = messages[loop.index:] | selectattr('role', '==', 'assistant') | rejectattr('tool_calls') | list %}"
     "{% if m.thinking and (loop.last or m.tool_calls) and not later %}"
     "<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
@@ -72,7 +74,7 @@ HARMONY = (
     "{{ '<|return|>' if loop.last else '<|end|>' }}"
     "{% elif m.role == 'tool' %}<|start|>functions.{{ state.tool }} to=assistant<|channel|>commentary<|message|>"
     "{{ m.content | tojson }}<|end|>"
-    "{% else %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}"
+    "{% elif m.role == 'user' or loop.first %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}"
     "{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
 )
 

@@ -8,9 +8,9 @@ import pytest
 from rlhfjax.data.tokenizing.rendering import Renderer
 from rlhfjax.sampling import Trajectory
 from rlhfjax.tasks.agents.chats import ChatCodec
-from rlhfjax.tasks.agents.wire import Answer, ChatRequest, Delta, Writer
+from rlhfjax.tasks.agents.wire import Answer, ApiError, ChatRequest, Delta, Writer
 from tests.agents.chat_model import ADD
-from tests.hybrids import HARMONY, harmony_tokenizer
+from tests.hybrids import harmony_tokenizer
 from tests.tasks.chat import chat_tokenizer
 
 TOKENIZER = chat_tokenizer()
@@ -66,10 +66,54 @@ def test_a_parameter_whose_schema_allows_anything_is_read():
     assert found.message["tool_calls"][0]["function"]["arguments"] == {"a": 7}
 
 
-def test_harmonys_analysis_is_reasoning():
+ASKED, RESULT = {"role": "user", "content": "It"}, {"role": "tool", "content": "3", "tool_call_id": "a"}
+CALL = {"id": "a", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+ANSWERED, LATE = {"role": "assistant", "content": "Four."}, {"role": "system", "content": "Be brief."}
+
+
+@pytest.fixture(scope="module")
+def harmony():
     tokenizer = harmony_tokenizer()
-    tokenizer.chat_template = HARMONY
-    codec = ChatCodec(SimpleNamespace(**vars(MODEL) | {"tokenizer": tokenizer}), Renderer(tokenizer), 999)
+    return tokenizer, ChatCodec(SimpleNamespace(**vars(MODEL) | {"tokenizer": tokenizer}), Renderer(tokenizer), 999)
+
+
+def test_harmony_takes_back_a_call_with_reasoning_and_text_and_a_tool_without_a_description(harmony):
+    tokenizer, codec = harmony
+    reply = {"role": "assistant", "content": "Adding.", "reasoning_content": "hm", "tool_calls": [CALL]}
+    chat = codec.read(
+        ChatRequest(messages=[ASKED, reply, RESULT], tools=[{"type": "function", "function": {"name": "add"}}])
+    )
+    assert "analysis<|message|>hm\n\nAdding.<|end|><|start|>assistant to=functions.add" in tokenizer.decode(
+        codec.prompt(chat)
+    )
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ([ASKED, ANSWERED | {"tool_calls": [CALL, CALL | {"id": "b"}]}, RESULT, RESULT], "leaves out a tool call"),
+        ([ASKED, ANSWERED, LATE, ASKED], "leaves out the system message 'Be brief.'"),
+    ],
+)
+def test_what_the_template_would_leave_out_is_refused(harmony, messages, cause):
+    _, codec = harmony
+    with pytest.raises(ApiError, match=cause):
+        codec.prompt(codec.read(ChatRequest(messages=messages, tools=[ADD])))
+
+
+def test_a_call_that_continues_is_checked_only_in_what_it_adds(harmony):
+    tokenizer, codec = harmony
+    chat, end = (
+        codec.read(ChatRequest(messages=[ASKED, ANSWERED, LATE, ASKED, ANSWERED, ASKED])),
+        tokenizer.eos_token_id,
+    )
+    assert tokenizer.decode(codec.observation(chat, 5, end)).endswith("<|message|>It<|end|><|start|>assistant")
+    with pytest.raises(ApiError, match="leaves out the system message"):
+        codec.observation(chat, 2, end)
+
+
+def test_harmonys_analysis_is_reasoning(harmony):
+    tokenizer, codec = harmony
     chat = codec.read(ChatRequest(messages=[{"role": "user", "content": "It"}]))
     text = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>Four.<|return|>"
     trajectory = Trajectory(codec.prompt(chat), None, SimpleNamespace(tokens=np.array(tokenizer.encode(text))), True)

@@ -65,6 +65,8 @@ class Dialect:
         self, messages: Messages, open_reply: bool, options: dict[str, Any], with_spans: bool
     ) -> tuple[str, list[Span]]:
         """The text with a row's `options` and, if asked for, what stands between the template's generation markers."""
+        if options.get("tools") and self._needs_descriptions:
+            options = options | {"tools": list(map(_with_description, options["tools"]))}
         return self._run(self._translated(messages), open_reply, options, with_spans)
 
     def probe(self, messages: Messages, open_reply: bool = False) -> str:
@@ -89,9 +91,9 @@ class Dialect:
         )
         return texts[0], spans[0] if with_spans else []
 
-    def _try(self, messages: Messages, open_reply: bool = False) -> str:
+    def _try(self, messages: Messages, open_reply: bool = False, **options: Any) -> str:
         try:
-            return self._run(messages, open_reply, {}, with_spans=False)[0]
+            return self._run(messages, open_reply, options, with_spans=False)[0]
         except TEMPLATE_ERRORS:
             return ""
 
@@ -121,6 +123,9 @@ class Dialect:
 
     def _reply(self, message: Message, number: int) -> Message:
         parts = split_reasoning(message)
+        if parts.reasoning and parts.answer and "tool_calls" in message and self._takes_one_text_before_calls:
+            message = message | {"content": "", "reasoning_content": f"{parts.reasoning}\n\n{parts.answer}"}
+            parts = split_reasoning(message)
         reply = {"role": "assistant", "content": message["content"]}
         if "reasoning_content" in message or (parts.inline and not self._reads_inline_reasoning):
             if self.reads_reasoning_field or ("tool_calls" in message and self._reads_reasoning_before_calls):
@@ -147,6 +152,19 @@ class Dialect:
     def _reads_reasoning_before_calls(self) -> bool:
         call = _with_calls(ANSWERED | {"content": ""}, [CALL], self._call_form, 1)
         return REASONING in self._try(self._typed([ASKED, call | {"reasoning_content": REASONING}]))
+
+    @cached_property
+    def _takes_one_text_before_calls(self) -> bool:
+        """gpt-oss's writes either reasoning or content there, both as analysis, though its model may write both."""
+        call = _with_calls(ANSWERED, [CALL], self._call_form, 1)
+        return bool(self._try_reply(**call)) and not self._try_reply(
+            **call, **dict.fromkeys(REASONING_FIELDS, REASONING)
+        )
+
+    @cached_property
+    def _needs_descriptions(self) -> bool:
+        bare = {"type": "function", "function": {"name": TOOL, "parameters": _PARAMETERS}}
+        return not self._try(self._typed([ASKED]), True, tools=[bare])
 
     @cached_property
     def _reads_inline_reasoning(self) -> bool:
@@ -224,6 +242,11 @@ class Dialect:
 
 def _as_parts(messages: Messages) -> Messages:
     return [message | {"content": [{"type": "text", "text": message.get("content", "")}]} for message in messages]
+
+
+def _with_description(tool: Any) -> Any:
+    is_function = isinstance(tool, dict) and isinstance(tool.get("function"), dict)
+    return tool | {"function": {"description": ""} | tool["function"]} if is_function else tool
 
 
 def _with_calls(reply: Message, calls: list[dict[str, Any]], form: CallForm, number: int) -> Message:

@@ -13,6 +13,9 @@ from rlhfjax.data.tokenizing.reasoning import split_reasoning
 from rlhfjax.data.tokenizing.templates import Template
 from rlhfjax.errors import UserError
 
+Outline = tuple[tuple[str, bool, int], ...]
+"""Each message's role, whether it has text, and how many calls."""
+
 NO_CALLS = "leaves out a tool call. Pass a --chat-template that writes each call, or remove the row."
 BESIDE_CALL = "leaves out the text beside a tool call. Pass a --chat-template that writes it, or remove that text."
 MOVED = "with text beside a tool call that the template moves after the result"
@@ -63,8 +66,7 @@ def unused_options(template: Template) -> set[str]:
 
 def omissions(template: Template, messages: Messages, text: str, open_reply: bool) -> set[str]:
     """Refuses if `text` lacks a message's text or call. Templates drop earlier reasoning by design, which is noted."""
-    outline = tuple((m["role"], bool(m["content"]), len(m.get("tool_calls", ()))) for m in messages)
-    skipped_texts, skipped_calls = _skipped(template.dialect, outline, open_reply)
+    skipped_texts, skipped_calls = _skipped(template.dialect, _outline(messages), open_reply)
     notes = set()
     for index, message in enumerate(messages):
         role, content = message["role"], message["content"]
@@ -86,6 +88,16 @@ def omissions(template: Template, messages: Messages, text: str, open_reply: boo
     return notes
 
 
+def refuse_skipped(template: Template, messages: Messages, start: int) -> None:
+    """For a prompt's messages from `start` on. Text beside a call may go, as reasoning does."""
+    skipped_texts, skipped_calls = _skipped(template.dialect, _outline(messages), True)
+    for index, message in enumerate(messages[start:], start):
+        if index in skipped_calls:
+            raise template.refuse(NO_CALLS)
+        if index in skipped_texts and message["content"].strip() and "tool_calls" not in message:
+            raise lost_text(template, message)
+
+
 def lost_text(template: Template, message: Message) -> UserError:
     if "tool_calls" in message:
         return template.refuse(BESIDE_CALL)
@@ -99,10 +111,12 @@ def _without_switches(template: Template, content: str) -> str:
     return re.sub(r"/\w+", lambda found: " " if found[0] in template.dialect.source else found[0], content)
 
 
+def _outline(messages: Messages) -> Outline:
+    return tuple((m["role"], bool(m["content"]), len(m.get("tool_calls", ()))) for m in messages)
+
+
 @lru_cache(maxsize=1024)
-def _skipped(
-    dialect: Dialect, outline: tuple[tuple[str, bool, int], ...], open_reply: bool
-) -> tuple[set[int], set[int]]:
+def _skipped(dialect: Dialect, outline: Outline, open_reply: bool) -> tuple[set[int], set[int]]:
     """The messages whose text, and those whose calls, the template skips in any conversation with this outline.
 
     A search of the real text could not tell: a short message may happen to occur elsewhere in it.

@@ -9,7 +9,7 @@ from rlhfjax.data.reading.columns import ChatOptions
 from rlhfjax.data.reading.messages import UNTRAINED, Content, Messages, as_messages
 from rlhfjax.data.reading.shapes import AFTER_LAST_REPLY
 from rlhfjax.data.tokenizing.conversations import Rendered, in_one_text, render_replies
-from rlhfjax.data.tokenizing.omissions import omissions, unused_options
+from rlhfjax.data.tokenizing.omissions import omissions, refuse_skipped, unused_options
 from rlhfjax.data.tokenizing.reasoning import split_reasoning
 from rlhfjax.data.tokenizing.replies import prefilled_prompt
 from rlhfjax.data.tokenizing.templates import Options, Template, Templates
@@ -104,6 +104,10 @@ class Renderer:
     def next_turn(self, where: str, messages: Messages, options: Options) -> str:
         """As `prompt`, but a last message of the assistant is a whole turn, and a new one begins."""
         return self._template(where, options).render(messages, True)
+
+    def check_shown(self, where: str, messages: Messages, options: Options, start: int = 0) -> None:
+        """Refuses if `next_turn` would leave out a message or a call, from `start` on."""
+        refuse_skipped(self._template(where, options), messages, start)
 
     def conversation(
         self, where: str, messages: Messages, options: Options | None = None, notes: set[str] | None = None

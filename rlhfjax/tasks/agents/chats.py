@@ -93,17 +93,18 @@ class ChatCodec:
             return Chat(request, messages, options, self._opening(request, options))
 
     def prompt(self, chat: Chat) -> list[int]:
+        messages = without_credentials(chat.messages, self._redact)
         with refusing("messages"):
-            return self._encoder.of_chat(without_credentials(chat.messages, self._redact), chat.options) + chat.opening
+            self._renderer.check_shown("The request", messages, chat.options)
+            return self._encoder.of_chat(messages, chat.options) + chat.opening
 
     def observation(self, chat: Chat, start: int, last_token: int) -> list[int]:
         """From the end of the reply before the message at `start`, whose last token is given."""
-        calls, new = (
-            len(chat.messages[start - 1].get("tool_calls", ())),
-            without_credentials(chat.messages[start:], self._redact),
-        )
+        calls = len(chat.messages[start - 1].get("tool_calls", ()))
+        messages = chat.messages[:start] + without_credentials(chat.messages[start:], self._redact)
         with refusing("messages"):
-            return self._encoder.of_messages(new, calls, last_token, chat.options) + chat.opening
+            self._renderer.check_shown("The request", messages, chat.options, start)
+            return self._encoder.of_messages(messages[start:], calls, last_token, chat.options) + chat.opening
 
     def choice(self, chat: Chat, trajectory: Trajectory, start: int, identifier: str) -> Choice:
         """The reply that was sampled from `start` on."""
