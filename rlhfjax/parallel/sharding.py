@@ -45,7 +45,8 @@ REPLICATED_MODULES = (
 
 
 def _weight_axes(module: str, weight: str) -> Axes:
-    """The names of a weight's last axes."""
+    """The names of a weight's last axes. Matrices that were joined for decoding lie as the first of them did."""
+    module = module.partition("+")[0]
     inputs, outputs = MODULE_AXES.get(module, (None, None))
     special: dict[str, Axes] = {"lora_down": (inputs, None), "lora_up": (None, outputs), "bias": (), "scale": ()}
     return special.get(weight, (inputs, outputs) if module in MODULE_AXES else ())

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import pytest
 
 from rlhfjax.cli import main
@@ -71,6 +72,15 @@ def test_a_layout_of_eight_cards_moves_no_weight_for_a_token(run, mesh):
     # The activations of 16 rows are far smaller than any matrix.
     assert [op.result for op in sent if max(x.size for x in op.arrays) >= SMALLEST_MATRIX] == []
     assert "__cudnn$fmhaSoftmaxBackward" in kernels(own.compiled("step"))
+
+
+@pytest.mark.parametrize("mesh", ["fsdp=8", "fsdp=4,tensor=2"])
+def test_the_weights_for_decoding_are_gathered_once_as_the_plan_takes_them_to_be(run, mesh):
+    prepare, weights = run(
+        WIDE | {"model_type": "llama"}, 8, **SIZES | {"batch_size": 16, "mesh": mesh}
+    ).programs.phases["for_decoding"]
+    shardings = jax.tree.leaves(prepare.lower(*weights).compile().output_shardings)
+    assert shardings and [x.spec for x in shardings if "fsdp" in x.spec] == []
 
 
 def test_the_command_plans_two_hosts_and_saves_every_program(tmp_path, capsys):
