@@ -7,6 +7,7 @@ import pytest
 
 from rlhfjax.plan.chips import CHIPS
 from rlhfjax.plan.estimates import estimate
+from rlhfjax.plan.measure import compile_phase
 from rlhfjax.training import SFTSettings
 
 SHAPES = Path(__file__).parents[2] / "scripts/pods/shapes"
@@ -29,6 +30,15 @@ def test_on_eight_cards_a_token_never_waits_for_the_host_and_moves_little_more_t
     token = estimate({"rollout": own.compiled("rollout")}, *needs, CHIPS["h100"], 8)["decode"]
     assert token["host_waits"] == 0
     assert 0.95 < token["hbm_bytes"] / token["needed_bytes"] < 1.6
+
+
+def test_prefill_holds_the_experts_buffers_of_one_layer_at_a_time(run):
+    def working_bytes(layers):
+        config = two_layers("gpt-oss-20b") | {"num_hidden_layers": layers}
+        programs = run(config, 8, mesh="expert=8", lora_rank=16, **SIZES).programs
+        return compile_phase(*programs.phases["prefill"])[1]
+
+    assert working_bytes(4) < 1.3 * working_bytes(2)
 
 
 def test_a_step_with_sinks_compiles_with_cudnns_attention(run):

@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
 from rlhfjax.core.protocols import Params
-from rlhfjax.models.experts.products import grouped_product, tile_size, tiled_product
+from rlhfjax.models.experts.products import grouped_product, tile_size, tiled_product, zeros_after
 from rlhfjax.models.experts.router import Choices
 from rlhfjax.models.quantization import STORED_FORMS, dequantize
 from rlhfjax.parallel.sharding import EXPERT_MODULES, platform, tensor_size
@@ -128,7 +128,7 @@ def _of_own_experts(
         # A row that only fills the turn belongs to no expert, and so gets no bias.
         owners = jnp.where(jnp.arange(capacity) < sizes.sum(), owners[picks], own)
         outputs = _mlps(experts, weights, product, x[rows], owners) * gates.ravel()[picks, None]
-        return jnp.zeros(x.shape, jnp.float32).at[rows].add(outputs)
+        return zeros_after(sizes, x.shape, jnp.float32).at[rows].add(outputs)
 
     mixed = part(0, order, ends, flat, weights, x, gates)
     if capacity < len(flat):

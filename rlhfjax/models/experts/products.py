@@ -34,7 +34,12 @@ def tiled_product(x: jax.Array, matrix_of: Callable[[Any], jax.Array], sizes: ja
         return jax.lax.dynamic_update_slice_in_dim(out, rows_of(padded) @ matrix_of(expert), first, 0)
 
     padded, outputs = _padded(x, tile), jax.eval_shape(matrix_of, 0).shape[-1]
-    return _over_tiles(visit, jnp.zeros((len(padded), outputs), x.dtype), sizes, tile)[: len(x)]
+    return _over_tiles(visit, zeros_after(sizes, (len(padded), outputs), x.dtype), sizes, tile)[: len(x)]
+
+
+def zeros_after(counts: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Zeros that depend on nothing would be made for all layers in one GPU kernel, and held from the start."""
+    return jnp.full(shape, jnp.minimum(counts[0], 0), dtype)
 
 
 def _padded(x: jax.Array, tile: int) -> jax.Array:
