@@ -20,6 +20,7 @@ from rlhfjax.models.lora import HEAD_MODULES, Path, adapter_of, block_matrices
 from rlhfjax.parallel.sharding import EXPERT_MODULES
 
 PREFIX = "base_model.model."
+MERGE = "Merge it with PEFT's merge_and_unload first."
 # Any option beyond these must be off, so that one which a later PEFT adds is refused too.
 READ_OPTIONS = {"peft_type", "base_model_name_or_path", "r", "lora_alpha", "use_rslora", "bias", "init_lora_weights"}
 TOLD_BY_TENSORS = {"target_modules", "exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern"}
@@ -46,7 +47,9 @@ class Adapter:
             "revision": options.get("revision") in (None, "main"),
         }
         for name, fine in supported.items():
-            require(fine, f"The adapter {checkpoint.name} has {name}={options.get(name)!r}, which is not supported.")
+            require(
+                fine, f"The adapter {checkpoint.name} has {name}={options.get(name)!r}, which is not supported. {MERGE}"
+            )
         with reading(checkpoint.folder / ADAPTER_CONFIG):
             self.rank = int(options["r"])
             self._scale = options["lora_alpha"] / (self.rank**0.5 if options.get("use_rslora") else self.rank)
@@ -107,8 +110,8 @@ class Adapter:
         for name in unread:
             require(
                 name.startswith(heads) and "lora_" not in name,
-                f"The adapter {self.checkpoint.name} holds {name}, but only the blocks' matrices and a classifier's "
-                "head can be adapted. Merge it with PEFT's merge_and_unload first.",
+                f"The adapter {self.checkpoint.name} holds {name}, but only the text model's projections and a "
+                f"classifier's head can be adapted. {MERGE}",
             )
         require(pairs, f"The adapter {self.checkpoint.name} holds no LoRA weights.")
         return pairs
