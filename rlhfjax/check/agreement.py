@@ -12,12 +12,13 @@ import numpy as np
 import optax
 
 from rlhfjax.algorithms import OnlineConfig, make_online
-from rlhfjax.check.models import HEAD_SIZE, qwen, requests
+from rlhfjax.check.models import HEAD_SIZE, as_hybrid, qwen, requests
 from rlhfjax.core.sampling import truncate
 from rlhfjax.errors import first_line
 from rlhfjax.learning.rollouts import Rollout, to_rollout
 from rlhfjax.models.attention import trial
 from rlhfjax.models.networks.llama import init_llama, llama_policy
+from rlhfjax.models.networks.llama_block import LlamaConfig
 from rlhfjax.sampling.sampler import Sampler
 from rlhfjax.sampling.slots import GPU_BITS_A_PASS, Weights
 
@@ -27,12 +28,14 @@ MOST_LOGPROB_ERROR, MOST_GRADIENT_ERROR = 0.05, 0.05
 
 
 def agreements(dtype: Any) -> list[dict[str, Any]]:
-    dense, mixture = (cache(partial(_Sampled, dtype, experts)) for experts in (0, 4))
+    small = partial(qwen, 2, 4, 256, VOCABULARY, dtype=dtype, remat="attention")
+    dense = cache(partial(_Sampled, small()))
     comparisons: dict[str, tuple[Callable[[], float], float]] = {
         **{name: (partial(f, HEAD_SIZE, dtype), trial.MOST_ERROR) for name, f in trial.COMPARISONS.items()},
         "top-p": (_top_p_error, 1e-4),
         "decoding": (lambda: dense().logprob_error(), MOST_LOGPROB_ERROR),
-        "decoding with experts": (lambda: mixture().logprob_error(), MOST_LOGPROB_ERROR),
+        "decoding with experts": (lambda: _Sampled(small(experts=4)).logprob_error(), MOST_LOGPROB_ERROR),
+        "decoding with a delta net, sinks": (lambda: _Sampled(as_hybrid(small())).logprob_error(), MOST_LOGPROB_ERROR),
         "the update's gradient": (lambda: dense().gradient_error(), MOST_GRADIENT_ERROR),
     }
     return [_verdict(name, *comparison) for name, comparison in comparisons.items()]
@@ -62,8 +65,7 @@ def _top_p_error() -> float:
 class _Sampled:
     """Responses of many lengths from the sampler, beside the same model in float32, which is run on whole rows."""
 
-    def __init__(self, dtype: Any, experts: int) -> None:
-        config = qwen(2, 4, 256, VOCABULARY, experts, dtype=dtype, remat="attention")
+    def __init__(self, config: LlamaConfig) -> None:
         self.policy, self.exact = llama_policy(config), llama_policy(dataclasses.replace(config, dtype=jnp.float32))
         self.params = jax.jit(partial(init_llama, config=config))(jax.random.key(0))
         asked = requests([PROMPT, 9, 30], [RESPONSE, 1, 7, 12] * 3, VOCABULARY)

@@ -1,10 +1,12 @@
 """Random models in the manner of Qwen 2.5, which need no download."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
 from rlhfjax.core.protocols import Router
+from rlhfjax.models.delta import DeltaSizes
 from rlhfjax.models.networks.llama_block import LlamaConfig
 from rlhfjax.models.networks.rope import Rope
 from rlhfjax.models.networks.stacks import LayerKind
@@ -27,6 +29,13 @@ def qwen(layers: int, heads: int, inner_size: int, vocab_size: int, experts: int
         router=Router(layers, experts, 2, True) if experts else None,
         **options,
     )
+
+
+def as_hybrid(config: LlamaConfig) -> LlamaConfig:
+    """Two layers: Qwen 3.5's gated delta net, and gpt-oss's attention with a window and sinks."""
+    kind = config.kinds[0]
+    kinds = kind._replace(delta=DeltaSizes(2, 2, 64, 64, 4)), kind._replace(window=40)
+    return dataclasses.replace(config, layers=2, kinds=kinds, has_sinks=True)
 
 
 def requests(prompt_lengths: Any, limits: Any, vocab_size: int) -> list[Request]:

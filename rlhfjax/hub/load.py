@@ -133,8 +133,9 @@ def load_classifier(
 
 def _try_kernels(config: Any, mesh: Mesh | None) -> None:
     sizes = {kind.head_size for kind in getattr(config, "kinds", ())}
+    has_sinks, on_all_hosts = getattr(config, "has_sinks", False), mesh is not None and mesh.is_multi_process
     for size in sorted(sizes or [getattr(config, "head_size", config.hidden_size // config.heads)]):
-        try_kernel(size, config.dtype, on_all_hosts=mesh is not None and mesh.is_multi_process)
+        try_kernel(size, config.dtype, has_sinks=has_sinks, on_all_hosts=on_all_hosts)
 
 
 def _product_type(dtype: str | None, mesh: Mesh | None) -> Any:

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 def test_it_passes_on_a_cpu_and_reports_its_speeds(capsys):
     assert main(["check", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert len(report["checks"]) == 9 and all(x["error"] < 1e-3 for x in report["checks"])
+    assert len(report["checks"]) == 11 and all(x["error"] < 1e-3 for x in report["checks"])
     assert min(report[name] for name in ("sampled_tokens_per_second", "bandwidth_share", "update_mfu")) > 0
     assert "tokens a second" in check.table(report)
 
@@ -38,5 +38,5 @@ def test_it_names_what_a_wrong_kernel_spoils_and_survives_a_failure(monkeypatch,
     DISTRUSTED.clear()
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].endswith("attention by JAX")
-    assert [line.split()[0] for line in lines[2:8]] == ["ok", "ok", "ok", "FAILED", "FAILED", "ok"]
-    assert all("RESOURCE_EXHAUSTED" in line for line in lines[8:]) and len(lines) == 12
+    assert [line.split()[0] for line in lines[2:9]] == ["ok", "ok", "ok", "ok", "FAILED", "FAILED", "ok"]
+    assert all("RESOURCE_EXHAUSTED" in line for line in lines[9:]) and len(lines) == 14

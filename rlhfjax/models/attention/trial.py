@@ -22,17 +22,18 @@ MOST_ERROR = 0.04
 """Relative to the largest number. Rounding to bfloat16 gives about a quarter of it."""
 WIDTH, PROMPT = 255, 72
 HEADS = 4, 2, 2
+WITH_SINKS = "packed attention with sinks"
 
 
 def kernel_for(head_size: int, dtype: Any) -> str | None:
     return "cuDNN" if cudnn.serves(head_size, dtype) else "splash" if splash.serves(head_size) else None
 
 
-def try_kernel(head_size: int, dtype: Any, on_all_hosts: bool = False) -> None:
+def try_kernel(head_size: int, dtype: Any, *, has_sinks: bool = False, on_all_hosts: bool = False) -> None:
     """From then on, the process attends in plain JAX if the kernel for such heads fails or is wrong."""
     if (kernel := kernel_for(head_size, dtype)) is None:
         return
-    fault = _fault(head_size, dtype)
+    fault = _fault(head_size, dtype, has_sinks)
     if on_all_hosts and all_gather_hosts(np.array([fault is not None])).any():
         fault = fault or "fails on another host"
     if fault:
@@ -45,15 +46,17 @@ def try_kernel(head_size: int, dtype: Any, on_all_hosts: bool = False) -> None:
 
 
 @cache
-def _fault(head_size: int, dtype: Any) -> str | None:
+def _fault(head_size: int, dtype: Any, has_sinks: bool) -> str | None:
     try:
-        error = np.max([compare(head_size, dtype) for compare in COMPARISONS.values()])
+        error = np.max([f(head_size, dtype) for name, f in COMPARISONS.items() if has_sinks or name != WITH_SINKS])
     except Exception as failure:  # JAX, XLA and the libraries under them each raise their own
         return f"fails on this device ({first_line(failure)[:200]})"
     return None if error <= MOST_ERROR else f"is wrong on this device, by {error:.2g} of the largest value"
 
 
-def full_pass_error(head_size: int, dtype: Any, *, causal: bool, window: int | None = None) -> float:
+def full_pass_error(
+    head_size: int, dtype: Any, *, causal: bool, window: int | None = None, has_sinks: bool = False
+) -> float:
     """Of values and gradients. A causal model's rows are packed, share prompts, and outnumber the kernel's grid."""
     columns = np.arange(WIDTH)
     mask = (columns >= np.array([[0], [0], [60], [60], [60], [71]])) & (
@@ -66,16 +69,20 @@ def full_pass_error(head_size: int, dtype: Any, *, causal: bool, window: int | N
     )
     is_real = (layout.copies() > 0)[:, None]
 
-    def plain(*arrays: jax.Array) -> jax.Array:
-        queries, keys, values = (on_grid(x.astype(jnp.float32), layout) for x in arrays)
-        return off_grid(plain_attention(queries, keys, values, AttentionMask(layout.mask, causal, window)), layout)
+    def fast(queries: jax.Array, keys: jax.Array, values: jax.Array, sinks: Any = None) -> jax.Array:
+        return self_attention(queries, keys, values, layout, causal=causal, window=window, sinks=sinks)
+
+    def plain(queries: jax.Array, keys: jax.Array, values: jax.Array, sinks: Any = None) -> jax.Array:
+        q, k, v = (on_grid(x.astype(jnp.float32), layout) for x in (queries, keys, values))
+        sinks = None if sinks is None else jnp.tile(sinks, (len(mask), 1))
+        return off_grid(plain_attention(q, k, v, AttentionMask(layout.mask, causal, window), sinks=sinks), layout)
 
     def with_gradients(attention: Callable[..., jax.Array], *arrays: jax.Array) -> Any:
         mixed, backward = jax.vjp(lambda *x: jnp.where(is_real, attention(*x), 0).astype(jnp.float32), *arrays)
         return mixed, *backward(jnp.cos(jnp.arange(mixed.size)).reshape(mixed.shape))
 
-    fast = partial(self_attention, layout=layout, causal=causal, window=window)
     arrays = _random(dtype, *((len(is_real), heads, head_size) for heads in HEADS))
+    arrays += [jnp.linspace(1.0, 4.0, HEADS[0])] if has_sinks else []
     return _error(partial(with_gradients, fast), partial(with_gradients, plain), arrays)
 
 
@@ -116,6 +123,7 @@ def cache_error(head_size: int, dtype: Any, new_tokens: int = 1) -> float:
 COMPARISONS: dict[str, Callable[[int, Any], float]] = {
     "packed attention": partial(full_pass_error, causal=True),
     "packed attention with a window": partial(full_pass_error, causal=True, window=40),
+    WITH_SINKS: partial(full_pass_error, causal=True, has_sinks=True),
     "an encoder's attention": partial(full_pass_error, causal=False),
     "attention to the cache": cache_error,
     "an observation's attention": partial(cache_error, new_tokens=32),
