@@ -10,6 +10,7 @@ from rlhfjax.sampling import Trajectory
 from rlhfjax.tasks.agents.chats import ChatCodec
 from rlhfjax.tasks.agents.wire import Answer, ApiError, ChatRequest, Delta, Writer
 from tests.agents.chat_model import ADD
+from tests.data.chats import bot, system, user
 from tests.hybrids import harmony_tokenizer
 from tests.tasks.chat import chat_tokenizer
 
@@ -66,9 +67,9 @@ def test_a_parameter_whose_schema_allows_anything_is_read():
     assert found.message["tool_calls"][0]["function"]["arguments"] == {"a": 7}
 
 
-ASKED, RESULT = {"role": "user", "content": "It"}, {"role": "tool", "content": "3", "tool_call_id": "a"}
+ASKED, ANSWERED, LATE = user("It"), bot("Four."), system("Be brief.")
+RESULT = {"role": "tool", "content": "3", "tool_call_id": "a"}
 CALL = {"id": "a", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
-ANSWERED, LATE = {"role": "assistant", "content": "Four."}, {"role": "system", "content": "Be brief."}
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +80,7 @@ def harmony():
 
 def test_harmony_takes_back_a_call_with_reasoning_and_text_and_a_tool_without_a_description(harmony):
     tokenizer, codec = harmony
-    reply = {"role": "assistant", "content": "Adding.", "reasoning_content": "hm", "tool_calls": [CALL]}
+    reply = bot("Adding.", reasoning_content="hm", tool_calls=[CALL])
     chat = codec.read(
         ChatRequest(messages=[ASKED, reply, RESULT], tools=[{"type": "function", "function": {"name": "add"}}])
     )

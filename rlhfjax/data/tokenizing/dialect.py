@@ -20,6 +20,7 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 QUESTION, ANSWER, REASONING, TOOL, RESULT = (f"Zq{name}qZ" for name in ("ask", "say", "why", "tool", "got"))
 ASKED, ANSWERED = {"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}
 CALL = {"type": "function", "function": {"name": TOOL, "arguments": {"key": "value"}}}
+_REASONED = dict.fromkeys(REASONING_FIELDS, REASONING)
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": TOOL, "description": "A tool.", "parameters": _PARAMETERS}}]
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
@@ -142,7 +143,7 @@ class Dialect:
 
     @cached_property
     def _with_reasoning_field(self) -> str:
-        return self._try_reply(**dict.fromkeys(REASONING_FIELDS, REASONING))
+        return self._try_reply(**_REASONED)
 
     @property
     def reads_reasoning_field(self) -> bool:
@@ -157,9 +158,7 @@ class Dialect:
     def _takes_one_text_before_calls(self) -> bool:
         """gpt-oss's writes either reasoning or content there, both as analysis, though its model may write both."""
         call = _with_calls(ANSWERED, [CALL], self._call_form, 1)
-        return bool(self._try_reply(**call)) and not self._try_reply(
-            **call, **dict.fromkeys(REASONING_FIELDS, REASONING)
-        )
+        return bool(self._try_reply(**call)) and not self._try_reply(**call, **_REASONED)
 
     @cached_property
     def _needs_descriptions(self) -> bool:
